@@ -12,7 +12,7 @@ from flashkm.pools import Pool
 from flashkm.store import Rows
 from flashkm.store.batch import Batch
 from flashkm.survey import Scales
-from flashkm.update import imbalance, update, variance
+from flashkm.update import imbalance, update, variance_later
 
 
 @dataclass(frozen=True)
@@ -74,16 +74,17 @@ def lloyd(
 ) -> None:
     """Advance `run` until the centroids move by at most `tol` times the data's variance."""
     spare = pool.backend.zeros(run.centroids.shape, np.float64)
-    enough = None if tol else 0.0
+    enough, measured = 0.0, not tol
     while not run.converged and len(run.history) < max_iter:
         started = time.perf_counter()
         reply = pool.step(run.centroids)
+        variance = None if measured else variance_later(pool, scales, reply.sums)
         held = run.problems.held if run.problems else None
         moved = update(pool, rows, scales, reply.sums, run.centroids, spare, held)
         if moved.shift:  # else the shards' labels are final already
-            run.centroids, spare = moved.centroids, run.centroids
-        if enough is None:
-            enough = tol * variance(pool, scales, reply.sums)
+            run.centroids, spare = spare, run.centroids
+        if variance:
+            enough, measured = tol * variance(), True
         run.converged = (
             run.problems.advance(moved.shifts) if run.problems else moved.shift <= enough
         )

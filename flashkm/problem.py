@@ -20,6 +20,7 @@ from flashkm.shard import Shape
 from flashkm.sources import ArraySource, Source
 from flashkm.store import Budget, Rows
 from flashkm.survey import MAX_VALUE, Scales, refuse_values, scales_of
+from flashkm.update import count_occupied
 
 NO_LABELS = np.empty(0, np.int32)  # for a caller that wants none
 
@@ -171,13 +172,12 @@ class Problem:
         """Label every row. From here on, the array `run.centroids` must not be written to."""
         pool, source = self.pool, self.rows.source
         inertia = pool.scan(run.centroids, Inertia(), self.labels if len(self.labels) else None)
-        digits = pool.backend.download(pool.step(run.centroids).sums.digits)
         return Fit(
             centroids=pool.backend.download(run.centroids).astype(source.centroid_dtype),
             labels=self.labels,
             rows=source.rows,
             inertia=inertia.value,
-            occupied=int(digits[:, -self.scales.mass.limbs :].any(axis=1).sum()),
+            occupied=count_occupied(pool, self.scales, run.centroids),
             history=run.history,
             converged=run.converged,
             device=pool.name,

@@ -173,7 +173,7 @@ def _bounds(backend: Backend, rows: Rows, shape: Shape) -> Bounds:
 
 def _demand(bounds: Bounds, rows: Rows, shape: Shape) -> Demand:
     clusters, dim = shape.clusters, rows.source.dim
-    # Two sets of centroids and the sums, and the same again while empty clusters are moved.
+    # Two sets of centroids and the sums, and the same again for seeding and the best start.
     held = 2 * (16 * clusters * dim + shape.sums_bytes(dim))
     points = bounds.algorithm == "hamerly"
     return Demand(bounds.layout, clusters, held, tile=bounds.tile, point_bounds=points)

@@ -116,16 +116,27 @@ commit(ROWS_PARAMETERS, const double* weights, const double* centroids, const in
   for (int i = t; i < local; i += THREADS) {
     if (local_digits[i]) atomicAdd(&digits[i], local_digits[i]);
   }
-  if (t == 0 && moved) atomicAdd(&tally[MOVED], moved);
+  if (t == 0 && tally && moved) atomicAdd(&tally[MOVED], moved);
+}
+
+// Adds the matrix's rows to `totals`. A thread takes a run of one column.
+extern "C" __global__ void add_columns(const Counter* digits, int k, int width, Counter* totals) {
+  constexpr int RUN = 64;
+  for (Offset i = grid_thread(); i / width * RUN < k; i += grid_threads()) {
+    const Offset first = i / width * RUN, end = min(first + RUN, Offset(k)), column = i % width;
+    Counter total = 0;
+    for (Offset j = first; j < end; ++j) total += digits[j * width + column];
+    atomicAdd(&totals[column], total);
+  }
 }
 
 enum Summary { MASS, SHIFT, TO_OLD, TO_PIVOT, SUMMARY_COLUMNS };  // as contract.Summary
 
 // The next centroids. A warp takes a cluster and writes its mean to `next`, where three of its
-// octets measure it side by side before it is normalised and rounded in place.
+// octets measure it side by side before it is normalised and rounded in place. `held` may be null.
 extern "C" __global__ void update(const long long* digits, FORMATS_PARAMETERS, int k, int d,
-                                  const double* old, const double* pivot, int single, int cosine,
-                                  double* next, double* summary) {
+                                  const double* old, const bool* held, const double* pivot,
+                                  int single, int cosine, double* next, double* summary) {
   const FixedPoint value_format{value_limbs, value_radix, value_unit};
   const FixedPoint mass_format{mass_limbs, mass_radix, mass_unit};
   const Offset width = Offset(value_limbs) * d + mass_limbs;
@@ -149,11 +160,12 @@ extern "C" __global__ void update(const long long* digits, FORMATS_PARAMETERS, i
     const double measured = octet_distance(
         d, [&](int f) { return other ? __dsub_rn(centroid[f], other[f]) : centroid[f]; });
     const double length = __dsqrt_rn(__shfl_sync(WARP, measured, 0));
+    const bool stays = (held && held[j]) || (cosine && length == 0);
     __syncwarp();
     for (int f = lane; f < d; f += 32) {
       double value = cosine ? __ddiv_rn(centroid[f], length) : centroid[f];
       if (single) value = widen(narrow(value));
-      centroid[f] = cosine && length == 0 ? before[f] : value;
+      centroid[f] = stays ? before[f] : value;
     }
     __syncwarp();
     const double shift = octet_distance(centroid, before, d);

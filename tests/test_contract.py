@@ -159,6 +159,33 @@ def test_update(backend, single, cosine):
         assert summary[j, Summary.TO_PIVOT] == oracle.distances(mean, frame.pivot[None])[0, 0]
 
 
+def test_held_centroids_stay(backend):
+    (x, centroids), sums = problem(90, 6, 11), new_sums(backend, 6, 11)
+    fresh_pass(backend, x, centroids, sums=sums)
+    old, new, held = backend.upload(centroids), backend.zeros((6, 11), "f8"), np.arange(6) % 2 > 0
+    arguments, options = (sums, old, new, frame_of(centroids)), {"single": True, "cosine": False}
+    summary, means = backend.update(*arguments, **options), backend.download(new)
+    summary[held, Summary.SHIFT], means[held] = 0, centroids[held]
+    assert (backend.update(*arguments, **options, held=held) == summary).all()
+    assert (backend.download(new) == means).all()
+    lengths = oracle.distances(centroids, np.zeros((1, 11)))[:, 0]
+    assert (backend.squared_lengths(old) == lengths).all()
+
+
+def test_a_transfer_moves_rows_between_sums_and_keeps_their_total(backend):
+    (x, centroids), sums = problem(90, 70, 11, np.float64), new_sums(backend, 70, 11)
+    weights = np.linspace(0.1, 4, 90)
+    labels, _ = fresh_pass(backend, x, centroids, weights=weights, sums=sums)
+    backend.piece_bytes = 500  # so that a GPU takes the rows in several pieces
+    backend.transfer(x[:9], weights[:9], np.c_[labels[:9], 60 + np.arange(9)], sums)
+    labels[:9] = 60 + np.arange(9)
+    each = np.hstack(
+        [digits_of(x * weights[:, None], sums.values), digits_of(weights[:, None], sums.mass)]
+    )
+    assert (backend.download(sums.digits) == [each[labels == j].sum(0) for j in range(70)]).all()
+    assert (backend.download(backend.column_totals(sums.digits)) == each.sum(axis=0)).all()
+
+
 @pytest.mark.parametrize("count", [1, 2, 7, 45])
 def test_neighbours(backend, count):
     x = np.random.default_rng(3).integers(0, 3, (115, 18)).astype(np.float32)  # many ties

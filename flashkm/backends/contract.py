@@ -183,12 +183,32 @@ class Backend(Protocol):
         """Fill the host's (n, K) `out` with the float64 root of every distance, rounded to its
         dtype (float32 or float64)."""
 
+    def squared_lengths(self, centroids: Array) -> np.ndarray:
+        """(K,) float64 on the host: each centroid's distance to the origin."""
+
+    def column_totals(self, digits: Array) -> Array:
+        """The sum of an int64 matrix's rows."""
+
+    def transfer(
+        self, values: np.ndarray, weights: np.ndarray | None, moves: np.ndarray, sums: Sums
+    ) -> None:
+        """Take the host's float64 `values[i]` out of cluster `moves[i, 0]`, into `moves[i, 1]`."""
+
     def update(
-        self, sums: Sums, old: Array, new: Array, frame: Frame, *, single: bool, cosine: bool
+        self,
+        sums: Sums,
+        old: Array,
+        new: Array,
+        frame: Frame,
+        *,
+        single: bool,
+        cosine: bool,
+        held: np.ndarray | None = None,
     ) -> np.ndarray:
         """Write the next centroids to `new`, and return the host's (K, 4) float64 `Summary`.
 
         A mean is the decoded sum divided by the decoded mass. Under `cosine` it is normalised as
         a row is. If `single`, it is then rounded to float32. A cluster with no mass, or under
-        `cosine` with a mean at distance zero from the origin, keeps its centroid.
+        `cosine` with a mean at distance zero from the origin, keeps its centroid. So does one that
+        is marked in the host's boolean `held`.
         """

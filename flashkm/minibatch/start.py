@@ -14,7 +14,7 @@ from flashkm.seeding.sample import sample, sample_bytes
 from flashkm.settings import Resources
 from flashkm.sources import Source
 from flashkm.store import Rows
-from flashkm.update import update, variance
+from flashkm.update import update, variance_later
 
 Draw = Callable[[Source], np.ndarray]  # starting centroids from a sample, in place of `init`
 
@@ -52,10 +52,10 @@ def best_start(
         plan, centroids = best
         problem.begin(plan)
         sums = pool.step(centroids).sums
-        spread = variance(pool, problem.scales, sums)
+        spread = variance_later(pool, problem.scales, sums)()
         if not (warm and isinstance(plan.init, str)):
             return Means.at(pool.backend.download(centroids), dtype), spread
         spare = pool.backend.zeros(centroids.shape, np.float64)
         moved = update(pool, drawn, problem.scales, sums, centroids, spare)
-        means = Means.at(pool.backend.download(moved.centroids), dtype)
+        means = Means.at(pool.backend.download(spare), dtype)
         return means._replace(masses=moved.masses * share), spread

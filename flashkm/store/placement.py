@@ -173,7 +173,7 @@ def place(
     room = limit - fixed - piece
     host_left = budget.left - 2 * piece - source.working_bytes
     host_room = max(costs.host_streaming(costs.shortest), host_left // 2)
-    # Seeding's own centroids go in the room that is kept for moving empty clusters.
+    # Seeding's own centroids go in the second half of `centroid_bytes`.
     claimed = limit - lent - demand.centroid_bytes // 2
 
     if not demand.once:

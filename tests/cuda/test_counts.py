@@ -6,30 +6,71 @@ import pytest
 import flashkm
 from flashkm.backends.cuda import catalog
 from flashkm.backends.cuda.backend import CudaBackend
+from flashkm.lloyd import lloyd
 from tests.cuda.support import Run, blobs
 
 pytestmark = pytest.mark.emulator_only
 
 
-@pytest.mark.parametrize(("algorithm", "launches"), [("lloyd", 6), ("hamerly", 7), ("elkan", 7)])
-@pytest.mark.parametrize(("n", "k"), [(400, 4), (1500, 40)])
-def test_an_iteration_stays_on_the_device(device, monkeypatch, algorithm, launches, n, k):
+@pytest.fixture
+def iterations(device, monkeypatch):
+    """Gets the counts of each Lloyd iteration, and leaves those after the last on the device."""
     monkeypatch.setattr("flashkm.backends.cuda.discover.visible_devices", lambda: [device])
-    x, seen = blobs(n, k, 32, spread=9)[0], []
+    CudaBackend(device).self_check()
+    seen = []
 
     def record(*_):
         seen.append(device.counts)
         device.reset_counts()
 
-    flashkm.KMeans(
-        k, init=x[:k], max_iter=5, tol=0, algorithm=algorithm, device="cuda", callback=record
-    ).fit(x)
-    assert len(seen) == 5
-    for counts in seen[3:]:
+    def counted(pool, rows, scales, run, max_iter, tol, callback=None):
+        device.reset_counts()
+        lloyd(pool, rows, scales, run, max_iter, tol, record)
+
+    for module in ("fitting", "batches"):
+        monkeypatch.setattr(f"flashkm.{module}.lloyd", counted)
+    return seen
+
+
+@pytest.mark.parametrize(("algorithm", "launches"), [("lloyd", 6), ("hamerly", 7), ("elkan", 7)])
+@pytest.mark.parametrize(("n", "k"), [(400, 4), (1500, 40)])
+def test_an_iteration_stays_on_the_device(device, iterations, algorithm, launches, n, k):
+    x = blobs(n, k, 32, spread=9)[0]
+    flashkm.KMeans(k, init=x[:k], max_iter=5, algorithm=algorithm, device="cuda").fit(x)
+    first, *later = iterations
+    assert len(later) == 4
+    assert first.bytes_to_host <= 32 * k + 32 + 16 * 33  # the sums' total, for the default `tol`
+    assert first.synchronizations == 3  # two of them send the frame
+    for counts in later:
         assert counts.synchronizations == 1
         assert counts.allocations == counts.pinned_allocations == 0
         assert counts.bytes_to_device == 0 and counts.bytes_to_host == 32 * k + 32
-        assert counts.launches.total() == launches
+    assert [counts.launches.total() for counts in later[1:]] == [launches] * 3
+    # The result is the labels, their distances, a summary and the centroids, but not the sums.
+    assert device.counts.bytes_to_host == 12 * n + 32 * k + 32 + 8 * k * 32
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_an_empty_cluster_is_refilled_where_the_sums_are(iterations, metric):
+    n, k, d = 200, 20, 128
+    x = blobs(n, k, d)[0]
+    options = {"init": x[np.arange(k) % (k - 2)], "max_iter": 2, "metric": metric, "tol": 0}
+    model = flashkm.KMeans(k, device="cuda", **options).fit(x)
+    expected = flashkm.KMeans(k, device="cpu", **options).fit(x)
+    assert model.cluster_centers_.tobytes() == expected.cluster_centers_.tobytes()
+    assert model.history_[0].empty == 2
+    assert iterations[0].bytes_to_host <= 12 * n + 72 * k + 32 < k * d * 2
+    assert iterations[0].bytes_to_device == 20 * d  # the frame
+
+
+def test_a_batchs_finished_problems_are_held_on_the_device(iterations):
+    x = np.stack([blobs(300, 4, 32, spread=spread)[0] for spread in (0.01, 9)])
+    start = np.stack([blobs(1, 4, 32)[1], x[1, :4]])
+    result = flashkm.batched_kmeans(x, 4, init=start, max_iter=5, device="cuda")
+    assert list(result.n_iter) == [2, 5]
+    for counts in iterations[1:]:
+        assert counts.synchronizations == 1 and counts.allocations == 0
+        assert counts.bytes_to_device == 0 and counts.bytes_to_host == 32 * 8 + 32
 
 
 @pytest.mark.parametrize("d", [128, 256])

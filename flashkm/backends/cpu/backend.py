@@ -237,6 +237,19 @@ class CpuBackend:
         threads = self.exact_threads(out.size, chunk.dim)
         run_ranges(measure, chunk.rows, threads, out.size * chunk.dim * _EXACT_COST)
 
+    def squared_lengths(self, centroids: np.ndarray) -> np.ndarray:
+        origin = np.zeros((1, centroids.shape[1]))
+        return CpuBackend.distances(self, chunk_of(centroids), origin, None)
+
+    def column_totals(self, digits: np.ndarray) -> np.ndarray:
+        return digits.sum(axis=0)
+
+    def transfer(
+        self, values: np.ndarray, weights: np.ndarray | None, moves: np.ndarray, sums: Sums
+    ) -> None:
+        triples = np.stack([np.arange(len(moves)), *moves.T], axis=1, dtype=np.int32)
+        CpuBackend.move_rows(self, chunk_of(values, weights), triples, sums)
+
     def update(
         self,
         sums: Sums,
@@ -246,6 +259,7 @@ class CpuBackend:
         *,
         single: bool,
         cosine: bool,
+        held: np.ndarray | None = None,
     ) -> np.ndarray:
         clusters, dim = old.shape
         forms = means.format_of(sums.values), means.format_of(sums.mass)
@@ -259,4 +273,7 @@ class CpuBackend:
             )
 
         run_ranges(update, clusters, self.exact_threads(4 * clusters, dim))
+        if held is not None and held.any():
+            np.copyto(new, old, where=held[:, None])
+            summary[held, Summary.SHIFT] = 0
         return summary

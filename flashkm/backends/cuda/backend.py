@@ -135,7 +135,10 @@ class CudaBackend:
     def form_tiles(self, labels: Buffer, bounds: TileBounds) -> None:
         passes.form_tiles(self.context, self.scratch, labels, bounds)
 
-    def distances(self, chunk: Chunk, centroids: Buffer, labels: Buffer | None) -> np.ndarray:
+    def distances(
+        self, chunk: Chunk, centroids: Buffer | None, labels: Buffer | None
+    ) -> np.ndarray:
+        """With neither centroids nor labels, to the origin."""
         out = np.empty(chunk.rows)
         for span in self._pieces(chunk.rows, out.itemsize):
             piece = self.scratch.get("results", out[span].shape, out.dtype)
@@ -165,19 +168,48 @@ class CudaBackend:
             measure(span, piece)
             self.context.download_into(out[span], piece)()
 
+    def squared_lengths(self, centroids: Buffer) -> np.ndarray:
+        return self.distances(Chunk(self.context, centroids, None, False), None, None)
+
+    def column_totals(self, digits: Buffer) -> Buffer:
+        totals = self.zeros(digits.shape[1:], np.int64)
+        grid = self.context.blocks(math.prod(digits.shape))
+        self.context.launch("add_columns", grid, digits, *digits.shape, totals)
+        return totals
+
+    def transfer(
+        self, values: np.ndarray, weights: np.ndarray | None, moves: np.ndarray, sums: Sums
+    ) -> None:
+        weights = np.ones(len(moves)) if weights is None else weights
+        choices = np.stack([moves[:, 1], np.full(len(moves), -1)], axis=1, dtype=np.int32)
+        arrays = values, weights, choices, moves[:, 0].astype(np.int32)
+        for span in self._pieces(len(moves), 8 * values.shape[1] + 20):
+            with self.context.lent(*(array[span] for array in arrays)) as (rows, masses, new, old):
+                chunk = Chunk(self.context, rows, masses, False)
+                passes.commit(self.context, chunk, None, new, old, None, sums, fresh=False)
+
     def update(
-        self, sums: Sums, old: Buffer, new: Buffer, frame: Frame, *, single: bool, cosine: bool
+        self,
+        sums: Sums,
+        old: Buffer,
+        new: Buffer,
+        frame: Frame,
+        *,
+        single: bool,
+        cosine: bool,
+        held: np.ndarray | None = None,
     ) -> np.ndarray:
         clusters, dim = old.shape
         out = np.empty((clusters, len(Summary)))
         summary = self.scratch.get("results", out.shape, out.dtype)
-        self.context.launch(
-            "update",
-            self.context.blocks(32 * clusters),
-            *(sums.digits, *passes.formats(sums, encode=False), clusters, dim, old),
-            *(self._space_of(frame).pivot, bool(single), bool(cosine), new, summary),
-        )
-        self.context.download_into(out, summary)()
+        with self.context.lent(held) as (marks,):
+            self.context.launch(
+                "update",
+                self.context.blocks(32 * clusters),
+                *(sums.digits, *passes.formats(sums, encode=False), clusters, dim, old, marks),
+                *(self._space_of(frame).pivot, bool(single), bool(cosine), new, summary),
+            )
+            self.context.download_into(out, summary)
         return out
 
     # Beyond the contract

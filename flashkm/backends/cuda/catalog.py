@@ -19,7 +19,7 @@ KERNELS = {
     "bounds.cu": ("age_points", "age_tiles"),
     "rectangle.cu": tuple(rectangle(a, b) for a in (False, True) for b in (False, True)),
     "exact.cu": ("nearest_exact", "all_distances", "neighbours"),
-    "sums.cu": ("commit", "update"),
+    "sums.cu": ("commit", "add_columns", "update"),
     "tiles.cu": ("find_ranges", "fill_bins", "scan_bins"),
 }
 

@@ -2,7 +2,9 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -91,6 +93,29 @@ class Context:
             self.device.synchronize(self.device.record(self.stream))
             while self._arrivals:
                 self._arrivals.pop()()
+
+    @contextmanager
+    def lent(self, *arrays: np.ndarray | None) -> Iterator[list[Any]]:
+        """Pinned copies of small arrays, for kernels to use in place. It waits as it ends.
+
+        The arrays are packed end to end, so give those with the widest items first.
+        """
+        size = sum(array.nbytes for array in arrays if array is not None)
+        pinned = rest = self.borrow(size) if size else None
+        copies = list[Buffer | None]()
+        for array in arrays:
+            if array is None or rest is None:
+                copies.append(None)
+                continue
+            copies.append(copy := carve(rest, array.shape, array.dtype))
+            self.device.host(copy)[...] = array
+            rest = rest[array.nbytes :]
+        try:
+            yield copies
+        finally:
+            self.wait()
+            if pinned is not None:
+                self.give_back(pinned)
 
     def upload(self, target: Buffer, array: np.ndarray, piece_bytes: int) -> None:
         """Copy a C-contiguous array to the device, a piece at a time, and wait."""

@@ -37,8 +37,8 @@ class _Queue(NamedTuple):
 def scratch_bytes(context: Context, rows: int, clusters: int) -> int:
     """The most that `assign` and `form_tiles` keep, for chunks of up to this many rows."""
     grid = _grid(context, rows, clusters, _EXACT_SIDE, _EXACT_SIDE)
-    funnel = (8 * rows, 8 * rows, 4 * _STAGES * (2 + grid), _PARTIAL_BYTES * grid)
-    return allocated(*funnel, 8 * clusters, 4 * clusters * _grades(rows, clusters))
+    each = 8 * max(rows, clusters)
+    return allocated(each, each, 4 * _STAGES * (2 + grid), _PARTIAL_BYTES * grid)
 
 
 def formats(sums: Sums | None, encode: bool) -> list[Argument]:
@@ -119,24 +119,39 @@ def assign(
     )
 
     chunk.fetch("fetch_changed", choices, labels)
+    commit(context, chunk, table.centroids, choices, labels, tally, sums, fresh=fresh)
+    chunk.end_pass()
+
+
+def commit(
+    context: Context,
+    chunk: Chunk,
+    centroids: Buffer | None,
+    choices: Buffer,
+    labels: Buffer,
+    tally: Buffer | None,
+    sums: Sums | None,
+    *,
+    fresh: bool,
+) -> None:
+    """The centroids are read only for rows with two choices."""
     digits = None if sums is None else sums.digits
     count = 0 if digits is None else digits.nbytes // 8
     local = count if count <= _MAX_LOCAL_DIGITS else 0
     context.launch(
         "commit",
-        context.blocks(n),
-        *(*chunk.arguments(), chunk.weights, table.centroids, choices, fresh, labels, tally),
+        context.blocks(chunk.rows),
+        *(*chunk.arguments(), chunk.weights, centroids, choices, fresh, labels, tally),
         *(digits, *formats(sums, encode=True), local),
         shared_bytes=8 * local,
     )
-    chunk.end_pass()
 
 
 def form_tiles(context: Context, scratch: Scratch, labels: Buffer, bounds: TileBounds) -> None:
     n, k = labels.shape[0], bounds.margins.shape[1]
     grades, grid = _grades(n, k), context.blocks(n)
-    ranges = scratch.get("ranges", (k, 2), np.uint32)
-    bins = scratch.get("bins", (k * grades,), np.int32)
+    ranges = scratch.get("choices", (k, 2), np.uint32)  # no assignment is using these two
+    bins = scratch.get("lists", (k * grades,), np.int32)
     for buffer in (ranges, bins, bounds.margins):
         context.clear(buffer)
     context.launch("find_ranges", grid, n, labels, bounds.own, ranges)
