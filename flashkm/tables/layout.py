@@ -67,6 +67,7 @@ def _split(lines: list[str], delimiter: str) -> _Split:
 
 
 def _head(path: str, skipped: int) -> list[str]:
+    """Decodes the rest too: Arrow prints a traceback for a ragged row that it cannot decode."""
     lines: list[str] = []
     with io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", newline="") as file:
         cells = 0
@@ -77,11 +78,9 @@ def _head(path: str, skipped: int) -> list[str]:
             cells += sum(map(line.count, DELIMITERS))
             if len(lines) > skipped + (_HEAD_ROWS // 10 if cells > _HEAD_CELLS else _HEAD_ROWS):
                 break
+        while file.read(2**16):
+            pass
     return lines
-
-
-def not_utf8(name: str) -> InputError:
-    return InputError(f'{name} is not UTF-8 text; save it as UTF-8 (in Excel, "CSV UTF-8")')
 
 
 def find_layout(path: str, header_row: int | None) -> Layout:
@@ -89,7 +88,9 @@ def find_layout(path: str, header_row: int | None) -> Layout:
     try:
         lines = _head(path, header_row or 0)
     except UnicodeError:
-        raise not_utf8(path) from None
+        raise InputError(
+            f'{path} is not UTF-8 text; save it as UTF-8 (in Excel, "CSV UTF-8")'
+        ) from None
     csv.field_size_limit(max(csv.field_size_limit(), sum(map(len, lines))))
     split = max((_split(lines, each) for each in DELIMITERS), key=lambda split: split.merit)
     if not split.width:

@@ -14,7 +14,7 @@ from flashkm.errors import InputError
 from flashkm.sources.formats import format_of
 from flashkm.sources.locations import Location, find, public
 from flashkm.sources.parquet import parquet_reader
-from flashkm.tables.layout import find_layout, not_utf8
+from flashkm.tables.layout import find_layout
 from flashkm.tables.numbers import matches
 
 _BATCH_BYTES = 2**20
@@ -105,8 +105,6 @@ class TextReader:
                 f"row {self._row_of(row)} of {self.name} has {row.actual_columns} cells between "
                 f"{self.delimiter!r}, not {row.expected_columns}: {row.text[:80]!r}"
             )
-        if "invalid UTF8" in message:
-            return not_utf8(self.name)
         if "straddl" in message:
             message = "a row is too long, or a quotation mark is never closed"
         return InputError(f"cannot read {self.name}: {message}")

@@ -103,6 +103,7 @@ REFUSED = [
     ("id,name\n1,a\n2,b\n", r"no column to cluster. Left out: id \(an identifier\), name \(text\)"),
     (CLEAN.encode("cp1252"), "not UTF-8"),
     (b"a,b\n" + b"1.5,x\n" * 9000 + b"2,\xe9\n", "not UTF-8"),
+    (b"a,b\n" + b"1.5,x\n" * 9000 + b"2,\xe9,3\n", "not UTF-8"),
     (CLEAN.encode("utf-16"), "not UTF-8"),
     ("", "no rows of numbers"),
     (HEADER, "no rows of numbers"),
