@@ -17,6 +17,7 @@ from tests.test_scale.conftest import start_cluster
 def test_two_workers(race, dataset, tmp_path, rows):
     x, path = dataset("sift", rows), tmp_path / "sift.npy"
     np.save(path, x)
+    np.save(few := tmp_path / "few.npy", x[:8192])
     start = x[np.random.default_rng(0).choice(len(x), 1024, replace=False)]
 
     def fit(data=path, **options):
@@ -26,7 +27,7 @@ def test_two_workers(race, dataset, tmp_path, rows):
     @contextmanager
     def warm_cluster(workers):
         with start_cluster(workers) as cluster, Client(cluster) as client:
-            fit(x[:8192], client=client)
+            fit(few, client=client)  # a file, or the first timed fit alone would import dask.array
             yield client
 
     title = f"two Dask workers, {len(x):,} rows of sift, K=1024"

@@ -4,6 +4,7 @@ When a worker is lost, all the rows are shared out again among those that are th
 question is asked again. Shards hold nothing but caches, so the answer is the same.
 """
 
+import asyncio
 import dataclasses
 import functools
 import itertools
@@ -18,15 +19,17 @@ from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, LocalCluster
+from distributed.actor import ProxyRPC
 from distributed.comm import get_address_host
+from distributed.protocol import to_serialize
 
 import flashkm
 from flashkm.backends.contract import Backend
 from flashkm.errors import DeviceError
 from flashkm.pools.base import Allowance, M, S
 from flashkm.pools.split import SplitPool, T, merged, spans_of
-from flashkm.pools.worker import Delivered, Order, Resident, answer, answer_at_once, describe
+from flashkm.pools.worker import Delivered, Order, Resident, answer, describe
 from flashkm.shard import Shape
 from flashkm.sources import ArraySource, Source
 from flashkm.sources.dask import DaskSource, is_dask_array
@@ -117,17 +120,31 @@ class ClusterPool(SplitPool):
 
     def _broadcast(self, question: Any, add: Callable[[T, T], T]) -> T:
         """Quicker than tasks, but every answer comes to the driver at once."""
-        keys = {seat.worker: seat.actor.key for seat in self._seats}
-        replies = self._unless_lost(
-            lambda: self._client.run(
-                answer_at_once, keys, question, workers=list(keys), on_error="return"
-            )
+
+        async def ask_all() -> list[Any]:
+            calls = (self._call(seat, question) for seat in self._seats)
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+        replies = self._unless_lost(lambda: self._client.sync(ask_all))
+        for reply in replies:
+            if isinstance(reply, BaseException):  # a restarted worker does not know the actor's key
+                raise CancelledError if isinstance(reply, OSError | KeyError) else reply
+            if reply["status"] != "OK":
+                raise reply["exception"]
+        return functools.reduce(add, (reply["result"] for reply in replies))
+
+    async def _call(self, seat: _Seat, question: Any) -> Any:
+        """As Dask's `Actor` calls a method, but through this client and not the default one.
+
+        The scheduler would copy the arrays, and connect anew for every call.
+        """
+        client, direct = self._client, self._client.direct_to_workers
+        if direct is None:
+            direct = isinstance(client.cluster, LocalCluster)
+        worker = client.rpc(seat.worker) if direct else ProxyRPC(client.scheduler, seat.worker)
+        return await worker.actor_execute(
+            actor=seat.actor.key, function="answer", args=[to_serialize(question)]
         )
-        answers = [replies.get(worker, ConnectionError()) for worker in keys]
-        for reply in answers:
-            if isinstance(reply, Exception):
-                raise CancelledError if isinstance(reply, ConnectionError) else reply
-        return functools.reduce(add, answers)
 
     def _result(self, future: Future) -> Any:
         try:

@@ -1,6 +1,5 @@
 """A shard on a Dask worker. This module runs there, and `cluster` on the driver."""
 
-import asyncio
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -137,12 +136,3 @@ def answer(actor: Any, question: Callable[..., Any], *arguments: Any) -> Any:
     """A task. It runs on the worker's own threads, so that Dask sees the work."""
     resident: Any = get_worker().state.actors[actor.key]
     return resident.answer(question, *arguments)
-
-
-async def answer_at_once(keys: dict[str, Any], question: Any, dask_worker: Any) -> Any:
-    """For `Client.run`, which does not wait for the scheduler's batches of messages."""
-    resident = dask_worker.state.actors.get(keys[dask_worker.address])
-    if resident is None:
-        raise ConnectionResetError("the worker has been restarted")
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(dask_worker.executor, resident.answer, question)

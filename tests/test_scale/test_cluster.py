@@ -57,6 +57,30 @@ def test_an_array_in_pieces_with_sums_added_on_the_workers(client, monkeypatch):
     assert_same(run(x, settings, weights, client=client), run(x, settings, weights))
 
 
+@pytest.mark.parametrize("direct", [None, False])
+def test_steps_skip_the_scheduler_unless_told_not_to(client, monkeypatch, direct):
+    handlers, relayed = client.cluster.scheduler.handlers, []
+    proxy = handlers["proxy"]
+
+    async def relay(msg, worker):
+        relayed.append(worker)
+        return await proxy(msg, worker)
+
+    monkeypatch.setitem(handlers, "proxy", relay)
+    monkeypatch.setattr(client, "direct_to_workers", direct)
+    assert_same(run(sift(), client=client), run(sift()))
+    assert len(set(relayed)) == (3 if direct is False else 0)
+
+
+def test_a_steps_error_reaches_the_driver(client):
+    def spoil(dask_worker):
+        for resident in dask_worker.state.actors.values():
+            resident.step = lambda *_: {}["spoilt"]
+
+    with pytest.raises(KeyError, match="spoilt"):
+        run(sift(), callback=lambda *_: not client.run(spoil), client=client)
+
+
 def test_a_worker_may_have_no_rows(client):
     result = run(np.array([[1.0], [3.0]]), Settings(1, 0), client=client)
     assert (result.centroids.tolist(), result.inertia) == ([[2.0]], 2)
