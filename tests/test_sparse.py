@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from flashkm import KMeans, nearest
+from flashkm import KMeans, MiniBatchKMeans, nearest
+from flashkm.backends.cpu import CpuBackend
 from flashkm.backends.sparse import SparseBackend
 from flashkm.errors import InputError
 from flashkm.estimators.base import as_source
@@ -103,6 +104,32 @@ def test_wide_rows_are_never_made_dense(init):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 16 * model.cluster_centers_.nbytes  # as much as 64 dense rows
+
+
+@pytest.mark.parametrize("estimator", [KMeans, MiniBatchKMeans])
+def test_wide_rows_fit_in_less_than_the_dense_screens_scratch(estimator):
+    x, limit = documents(20_000, 100_000), 50 * 10**6
+    assert limit < CpuBackend.thread_bytes(2, x.shape[1], 0)
+    model = estimator(2, max_iter=2, random_state=0)
+    expected = model.fit(x).cluster_centers_
+    tracemalloc.start()
+    model.set_params(memory_limit=limit).fit(x).predict(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < limit and model.cluster_centers_.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("clusters", [1, 9, 40])
+def test_the_table_takes_no_more_than_is_charged(clusters):
+    x, backend = as_source(documents(2000, 20_000, terms=12)), SparseBackend(1)
+    chunk, centroids = backend.load(x.stored(0, x.rows), None, False), x.read(0, clusters)
+    backend.neighbours(chunk, backend.prepare(centroids, None), 1)  # compiles
+    tracemalloc.start()
+    backend.neighbours(chunk, table := backend.prepare(centroids, None), 1)
+    backend.prepare(centroids, None, table)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 0.8 < peak / backend.table_bytes(clusters, x.dim) <= 1
 
 
 @pytest.mark.parametrize("form", ["csr", "csc", "coo", "lil", "dok", "bsr", "dia"])

@@ -16,7 +16,7 @@ __all__ = ["Block", "Budget", "Demand", "Rows", "Store", "least_host_bytes", "op
 def least_host_bytes(backend: Backend, rows: Rows, demand: Demand) -> int:
     """The smallest budget for `open_store`."""
     if isinstance(backend, CpuBackend):
-        return least_bytes(rows, demand)
+        return least_bytes(rows, demand, backend)
 
     from flashkm.store import placement
 

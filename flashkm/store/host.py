@@ -8,6 +8,8 @@ import numpy as np
 from flashkm.backends.contract import Chunk
 from flashkm.backends.cpu import CpuBackend
 from flashkm.backends.cpu.threads import run_ranges
+from flashkm.backends.sparse import SparseBackend
+from flashkm.sources import SparseSource
 from flashkm.sources.files import MAX_MAPS
 from flashkm.store.base import SLICE_BYTES, SLICE_ROWS, Block, Demand, Rows, read_ahead
 from flashkm.store.budget import Budget, free_bytes
@@ -20,10 +22,11 @@ _LONG_ROWS = 256  # a cluster in a block, beyond which tiles prune little better
 _SCRATCH = 24  # bytes for each row of a block: its moves, its sort keys or its distances
 
 
-def least_bytes(rows: Rows, demand: Demand) -> int:
-    """The smallest budget for a HostStore."""
+def least_bytes(rows: Rows, demand: Demand, backend: CpuBackend | None = None) -> int:
+    """The smallest budget for a HostStore: by default, with the backend that suits the rows."""
+    costs = backend or (SparseBackend if isinstance(rows.source, SparseSource) else CpuBackend)
     shape = demand.clusters, rows.source.dim
-    fixed = CpuBackend.table_bytes(*shape) + CpuBackend.thread_bytes(*shape, demand.tile)
+    fixed = costs.table_bytes(*shape) + costs.thread_bytes(*shape, demand.tile)
     each = _row_bytes(rows, demand, rows.source.zero_copy)
     block = min(_MIN_ROWS, rows.source.rows) * (each + SLICE_BYTES)
     return demand.centroid_bytes + fixed + block + rows.source.working_bytes
@@ -83,7 +86,7 @@ class HostStore:
     def __init__(self, backend: CpuBackend, rows: Rows, demand: Demand, budget: Budget) -> None:
         self._backend, self._rows = backend, rows
         source = rows.source
-        budget.take(least_bytes(rows, demand), demand.purpose(rows))
+        budget.take(least_bytes(rows, demand, backend), demand.purpose(rows))
 
         each = backend.thread_bytes(demand.clusters, source.dim, demand.tile)
         self._threads = backend.threads  # given back on closing

@@ -20,6 +20,7 @@ _NO_INTS, _NO_TABLE = np.empty(0, np.int32), np.empty((0, 0))
 _NO_SINGLES, _NO_DOUBLES = frozen(np.empty(0, np.float32)), frozen(np.empty(0))
 _LOOKUP_COST = 64  # of finding a non-zero's column, in the dense screen's multiply-adds
 _PRODUCT_COST = 4
+_THREAD_OBJECTS = 2**14  # bytes
 
 
 class _Table:
@@ -39,6 +40,15 @@ def _work(chunk: kernels.Chunk, clusters: int) -> int:
 
 
 class SparseBackend(CpuBackend):
+    @staticmethod
+    def table_bytes(clusters: int, dim: int) -> int:
+        """The centroids by column, two lists of their octets, and the origin."""
+        return 8 * padded(clusters) * dim + clusters * (padded(dim) + 32) + 9 * padded(dim)
+
+    @staticmethod
+    def thread_bytes(clusters: int, dim: int, tile: int) -> int:
+        return 8 * padded(clusters) + _THREAD_OBJECTS
+
     def load(self, rows: Any, weights: np.ndarray | None, cosine: bool) -> Chunk:
         """`rows` is (values, int32 columns, int64 starts of the rows, d), in canonical form."""
         values, columns, starts = map(frozen, rows[:3])
@@ -77,7 +87,8 @@ class SparseBackend(CpuBackend):
     ) -> None:
         assert bounds is None and groups is None
         new = np.empty(chunk.rows, np.int32)
-        tally[Tally.RECHECKED] += sum(self._search(kernels.label_rows, chunk, table, new))
+        rechecked = self._search(kernels.neighbours, chunk, table, new.reshape(-1, 1), _NO_TABLE)
+        tally[Tally.RECHECKED] += sum(rechecked)
         tally[Tally.COMPUTED] += chunk.rows * len(table.centroids.values)
         tally[Tally.INVALID] += np.count_nonzero(new < 0)
         np.maximum(new, 0, out=new)
@@ -92,7 +103,7 @@ class SparseBackend(CpuBackend):
     def neighbours(self, chunk: Chunk, table: Table, count: int) -> tuple[np.ndarray, np.ndarray]:
         labels, distances = np.empty((chunk.rows, count), np.int32), np.empty((chunk.rows, count))
         self._search(kernels.neighbours, chunk, table, labels, distances)
-        return labels, distances
+        return np.maximum(labels, 0, out=labels), distances
 
     def move_rows(self, chunk: Chunk, moves: np.ndarray, sums: Sums) -> None:
         forms, clusters = map(means.format_of, (sums.values, sums.mass)), len(sums.digits)

@@ -199,25 +199,6 @@ def transpose(centroids: Centroids, start: int, stop: int) -> None:
 
 
 @kernel
-def label_rows(
-    chunk: Chunk,
-    centroids: Centroids,
-    labels: np.ndarray,
-    estimates: np.ndarray,
-    start: int,
-    stop: int,
-) -> int:
-    """Returns how many rows were rechecked. A row with no finite distance gets -1."""
-    chunk, centroids, estimates = spans(chunk, centroids, estimates)
-    rechecked = 0
-    for row in range(start, stop):
-        square = _estimate_all(chunk, row, centroids, estimates)
-        labels[row], undecided = _nearest(chunk, row, centroids, square, estimates)
-        rechecked += undecided
-    return rechecked
-
-
-@kernel
 def neighbours(
     chunk: Chunk,
     centroids: Centroids,
@@ -226,16 +207,25 @@ def neighbours(
     estimates: np.ndarray,
     start: int,
     stop: int,
-) -> None:
+) -> int:
+    """Fill each row of `labels` with its nearest centroids, and `distances` unless it is empty.
+
+    Where no distance is finite the label is -1. Returns how many labels took a recheck.
+    """
     chunk, centroids, estimates = spans(chunk, centroids, estimates)
+    rechecked = 0
     for row in range(start, stop):
         square = _estimate_all(chunk, row, centroids, estimates)
         for rank in range(labels.shape[1]):
-            j, _ = _nearest(chunk, row, centroids, square, estimates)
-            labels[row, rank], distances[row, rank] = max(j, 0), np.inf
-            if j >= 0:
-                distances[row, rank] = _reported(chunk, row, centroids, j, square, estimates[j])
-                estimates[j] = np.inf
+            j, undecided = _nearest(chunk, row, centroids, square, estimates)
+            labels[row, rank] = j
+            rechecked += undecided
+            if len(distances):
+                distances[row, rank] = (
+                    np.inf if j < 0 else _reported(chunk, row, centroids, j, square, estimates[j])
+                )
+            estimates[max(j, 0)] = np.inf
+    return rechecked
 
 
 @kernel
