@@ -1,6 +1,6 @@
 """ProductQuantizer: a codebook for each slice of the columns, all trained as one batch."""
 
-from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ from flashkm.store import Budget, Rows
 from flashkm.store.batch import Batch
 
 
+@dataclass(eq=False, repr=False)
 class ProductQuantizer(Quantizer):
     """Codes each of `n_subspaces` equal slices of a vector as its nearest centroid.
 
@@ -48,30 +49,10 @@ class ProductQuantizer(Quantizer):
 
     _COUNT = "n_subspaces"
 
-    def __init__(
-        self,
-        n_subspaces: int,
-        n_centroids: int = 256,
-        *,
-        init: Any = "k-means++",
-        max_iter: int = 25,
-        tol: float = 1e-4,
-        random_state: Any = None,
-        device: str | Sequence[str] = "auto",
-        n_threads: int | None = None,
-        memory_limit: int | str | None = None,
-        device_memory_limit: int | str | None = None,
-    ) -> None:
-        self.n_subspaces = n_subspaces
-        self.n_centroids = n_centroids
-        self.init = init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.random_state = random_state
-        self.device = device
-        self.n_threads = n_threads
-        self.memory_limit = memory_limit
-        self.device_memory_limit = device_memory_limit
+    n_subspaces: int
+    n_centroids: int = 256
+    _: KW_ONLY
+    init: Any = "k-means++"
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train on an (n, d) array of any real dtype, or on the vectors at a path."""

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -21,12 +22,21 @@ from flashkm.store import Budget
 PIECE_VALUES = 2**14  # reconstructed at a time, which keeps the temporaries in the cache
 
 
-class Quantizer(BaseEstimator, ABC):
+@dataclass(eq=False, repr=False, kw_only=True)
+class Options:
+    """The keyword parameters of every quantizer. A subclass that is a dataclass adds its own."""
+
+    max_iter: int = 25
+    tol: float = 1e-4
+    random_state: Any = None
+    device: str | Sequence[str] = "auto"
+    n_threads: int | None = None
+    memory_limit: int | str | None = None
+    device_memory_limit: int | str | None = None
+
+
+class Quantizer(Options, BaseEstimator, ABC):
     n_centroids: int
-    device: str | Sequence[str]
-    n_threads: int | None
-    memory_limit: int | str | None
-    device_memory_limit: int | str | None
     codebooks_: np.ndarray
     n_features_in_: int
 
@@ -93,9 +103,9 @@ class Quantizer(BaseEstimator, ABC):
     def load(cls, path: str | os.PathLike[str], **options: Any) -> Self:
         """A saved quantizer. `options` are keyword parameters of the class, such as `device`."""
         with archive.opened(path, cls.__name__) as (saved, arrays):
-            shape = saved[cls._COUNT], saved["n_centroids"]
-            codebooks = archive.checked_centroids(arrays["codebooks"], *shape)
-        quantizer = cls(*shape, **options)
+            shape = {name: saved[name] for name in (cls._COUNT, "n_centroids")}
+            codebooks = archive.checked_centroids(arrays["codebooks"], *shape.values())
+        quantizer = cls(**shape, **options)
         quantizer._keep(codebooks)
         return quantizer
 

@@ -1,8 +1,8 @@
 """ResidualQuantizer: each codebook is k-means on what the ones before it left over."""
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -52,6 +52,7 @@ class Residuals(View):
         return f"the residual of {self.base.locate(row)}"
 
 
+@dataclass(eq=False, repr=False)
 class ResidualQuantizer(Quantizer):
     """Codes a vector as a sum of `n_levels` centroids, each the nearest to what is left of it.
 
@@ -80,30 +81,10 @@ class ResidualQuantizer(Quantizer):
 
     _COUNT = "n_levels"
 
-    def __init__(
-        self,
-        n_levels: int,
-        n_centroids: int = 256,
-        *,
-        init: str = "k-means||",
-        max_iter: int = 25,
-        tol: float = 1e-4,
-        random_state: Any = None,
-        device: str | Sequence[str] = "auto",
-        n_threads: int | None = None,
-        memory_limit: int | str | None = None,
-        device_memory_limit: int | str | None = None,
-    ) -> None:
-        self.n_levels = n_levels
-        self.n_centroids = n_centroids
-        self.init = init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.random_state = random_state
-        self.device = device
-        self.n_threads = n_threads
-        self.memory_limit = memory_limit
-        self.device_memory_limit = device_memory_limit
+    n_levels: int
+    n_centroids: int = 256
+    _: KW_ONLY
+    init: str = "k-means||"
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train on an (n, d) array of any real dtype, or on the vectors at a path."""
@@ -120,7 +101,7 @@ class ResidualQuantizer(Quantizer):
             settings = Settings(self.n_centroids, key.value, self.init, 1, self.max_iter, self.tol)
             left = Residuals(source, list(codebooks[:level]), codes.T) if level else source
             left = held(left, rest, self.n_threads)
-            within = dataclasses.replace(resources, memory_limit=rest.left)
+            within = replace(resources, memory_limit=rest.left)
             result = fit(Rows(left), settings, within, labels=codes[level])
             codebooks[level], inertia[level] = result.centroids, result.inertia
             iterations[level] = len(result.history)
