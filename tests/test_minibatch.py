@@ -149,6 +149,22 @@ def test_a_fit_that_has_nothing_left_to_gain_stops(seed):
     assert model.inertia_ < 1e-24  # the rounding of a mean
 
 
+@pytest.mark.parametrize("metric", METRICS)
+def test_one_batch_of_all_rows_is_lloyds_fit_and_a_stream_can_follow(engine, metric):
+    x, options = oracle.real("sift")[:300, :16], {"metric": metric, "device": engine, "tol": 0}
+    weights = np.random.default_rng(0).random(len(x))
+    model = MiniBatchKMeans(4, init=x[:4], **options).fit(x, sample_weight=weights)
+    lloyds = KMeans(4, init=x[:4], **options).fit(x, sample_weight=weights)
+    assert model.cluster_centers_.tobytes() == lloyds.cluster_centers_.tobytes()
+    assert (model.n_steps_, model.inertia_) == (lloyds.n_iter_, lloyds.inertia_)
+
+    more, cosine = oracle.real("sift")[300:400, :16], metric == "cosine"
+    labels, values = np.r_[model.labels_, model.predict(more)], oracle.values([*x, *more], cosine)
+    members = (labels == np.arange(4)[:, None]) * np.r_[weights, np.ones(100)]
+    means = oracle.values(members @ values / members.sum(axis=1, keepdims=True), cosine)
+    np.testing.assert_allclose(model.partial_fit(more).cluster_centers_, means, rtol=1e-6)
+
+
 def test_real_vectors_come_close_to_lloyds_inertia():
     x = oracle.real("sift")
     model = MiniBatchKMeans(32, batch_size=256, random_state=0).fit(x)

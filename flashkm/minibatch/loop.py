@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from flashkm.minibatch.order import batches, batches_bytes
 from flashkm.minibatch.running import Means, Round, demand_of, reassign, totals
 from flashkm.minibatch.settings import MiniBatchSettings
 from flashkm.minibatch.start import Draw, best_start
+from flashkm.minibatch.whole import fit_whole
 from flashkm.problem import Fit, check_enough_rows
 from flashkm.scans import Slice
 from flashkm.settings import Resources
@@ -33,6 +34,7 @@ _ROUND_GROWTH = 0.25  # or else a round is this share of the steps before it
 # Late in a fit one batch barely moves the centroids, so a few batches share one move.
 _STRIDE_GROWTH, _MOST_STRIDE = 24, 4
 _PROGRESS = 1e-3  # the least share by which a batch's cost is lower, to count as lower
+_SETTLED = "small centers change"
 _ROUNDING = 2.0**-40
 _FORGETTING = 3  # a row's weight grows with this power of the step that saw it
 
@@ -68,7 +70,7 @@ class _Stop:
         if self._age >= 1:  # until then, one lucky batch could set a mark that none would beat
             self._least = min(self._least, self.inertia)
         if shift <= self._enough and not first:
-            self.reason = "small centers change"
+            self.reason = _SETTLED
         elif self._patience is not None and self._waited >= self._patience and not first:
             self.reason = "lack of improvement in inertia"
 
@@ -157,8 +159,10 @@ def fit(
     """
     source, clusters = rows.source, int(settings.n_clusters)
     check_enough_rows(source, clusters)
-    backend, budget = resources.backends(source)[0], resources.budget()
     size = min(int(settings.batch_size), source.rows)
+    if size == source.rows and settings.reassignment_ratio:  # Lloyd's moves an empty centroid
+        return _in_one_batch(rows, settings, resources, callback, labels, draw)
+    backend, budget = resources.backends(source)[0], resources.budget()
     shape = Shape.expected(rows, clusters, "lloyd")
     reading = batches_bytes(rows, clusters, size)
     least = pivot_bytes(source) + reading + least_bytes(rows, demand_of(shape, source.dim))
@@ -197,10 +201,31 @@ def fit(
     )
 
 
+def _in_one_batch(
+    rows: Rows,
+    settings: MiniBatchSettings,
+    resources: Resources,
+    callback: Callback | None,
+    labels: np.ndarray | None,
+    draw: Draw | None,
+) -> MiniBatchFit:
+    """With no noise to average out, a running mean would only slow the centroids down."""
+    began = time.perf_counter()
+    start = first_means(rows, settings, resources, draw).centroids
+    seconds = time.perf_counter() - began
+    done, means = fit_whole(rows, start, settings, resources, callback, labels)
+    return MiniBatchFit(
+        **vars(replace(done, seeding_seconds=seconds)),
+        means=means,
+        steps=len(done.history),
+        reason=_SETTLED if done.converged else None,
+    )
+
+
 def first_means(
     rows: Rows, settings: MiniBatchSettings, resources: Resources, draw: Draw | None
 ) -> Means:
-    """Seeds from the first batch of a stream, for `step`."""
+    """Seeds with no mass yet, as from the first batch of a stream."""
     check_enough_rows(rows.source, int(settings.n_clusters))
     _checked_survey(resources.backends(rows.source)[0], rows, resources.budget())
     return best_start(rows, settings, resources, draw, warm=False)[0]

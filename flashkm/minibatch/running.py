@@ -39,6 +39,10 @@ class Means(NamedTuple):
         return cls(centroids, np.zeros(len(centroids)), np.ones(len(centroids)), dtype)
 
 
+def lengths_of(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(distances_to(np.zeros(vectors.shape[1]), vectors))
+
+
 def demand_of(shape: Shape, dim: int) -> Demand:
     """Beside a batch: the centroids and sums of a round, and their copies between rounds."""
     held = 56 * shape.clusters * (dim + 8) + 2 * shape.sums_bytes(dim)
@@ -99,8 +103,7 @@ class Round:
         lengths = np.ones(len(centroids))
         if self._cosine:
             self._update(single=False, cosine=False)
-            unprojected = self._backend.download(self._spare)
-            lengths = np.sqrt(distances_to(np.zeros(centroids.shape[1]), unprojected))
+            lengths = lengths_of(self._backend.download(self._spare))
         return Means(centroids, self._masses, lengths, self._dtype)
 
     def _update(self, *, single: bool, cosine: bool) -> np.ndarray:
