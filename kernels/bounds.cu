@@ -1,21 +1,10 @@
-// Ages the bounds after the centroids have moved, which chooses the rectangle to evaluate.
-//
-// Both kernels read rows once and do little arithmetic, so they run apart from the rectangle, with
-// more threads in flight. An octet measures a row's distance to its own centroid.
+// What precedes the rectangle once the centroids have moved: which rows to evaluate, or which tiles
+// first. These kernels do little arithmetic, so they run apart from it, with more threads in flight.
 #include "hamerly.cuh"
+#include "margins.cuh"
 
 constexpr int THREADS = 256;
-constexpr int BATCH = 8;  // margins that a thread loads before it stores any, so that loads overlap
-
-FK_DEVICE float add_squares(float sum, unsigned row_pair, unsigned centroid_pair) {
-#pragma unroll
-  for (int shift = 0; shift < 32; shift += 16) {
-    const float difference =
-        half_to_float(row_pair >> shift) + 0.5f * half_to_float(centroid_pair >> shift);
-    sum += difference * difference;
-  }
-  return sum;
-}
+constexpr int SAMPLES = 16;  // of a tile's margins, for each lane
 
 // An upper bound on a distance, from the narrowest copy of the row. An octet calls it together.
 FK_DEVICE float distance_at_most(const Operands& in, Offset row, Offset label) {
@@ -26,9 +15,7 @@ FK_DEVICE float distance_at_most(const Operands& in, Offset row, Offset label) {
     const int vectors = half_vectors(d);
 #pragma unroll 2
     for (int v = octet_lane(); v < vectors; v += OCTET) {
-      const uint4 x = in.row_halves[row * vectors + v], c = in.halves[label * vectors + v];
-      sum = add_squares(add_squares(sum, x.x, c.x), x.y, c.y);
-      sum = add_squares(add_squares(sum, x.z, c.z), x.w, c.w);
+      sum = add_squares(sum, in.row_halves[row * vectors + v], in.halves[label * vectors + v]);
     }
     return in.half_error(facts, 0, in.summation()).upper(octet_sum(sum));
   }
@@ -79,62 +66,26 @@ age_points(OPERANDS_PARAMETERS, const float* drifts, const int* labels, float* u
   }
 }
 
-// Elkan's test. A block takes a tile: it measures `own` again, ages the margins, and marks as
-// PICKED those that are used up.
-//
-// A row's own centroid needs no mark. It is no farther than `own`, so its margin is never positive.
-extern "C" __global__ void __launch_bounds__(THREADS)
-age_tiles(OPERANDS_PARAMETERS, const float* drifts, const int* labels, int size, const int* order,
-          float* own, unsigned short* margins) {
-  __shared__ int ids[THREADS], nearest[THREADS];
-  __shared__ float measured[THREADS], growths[THREADS / 32];
-  const Operands in = OPERANDS_ARGUMENTS;
-  for (Offset tile = blockIdx.x; tile * size < n; tile += gridDim.x) {
-    const Offset end = min(Offset(n), (tile + 1) * size);
-    float growth = -infinity();
-    for (Offset first = tile * size; first < end; first += THREADS) {
-      // A thread looks up one row, so that an octet's own loads wait for nothing.
-      const int t = threadIdx.x, count = int(min(end - first, Offset(THREADS)));
-      float before = 0;
-      if (t < count) {
-        const int row = ids[t] = order[first + t];
-        nearest[t] = labels[row];
-        before = own[row];
-      }
-      __syncthreads();
-      for (int i = t / OCTET; i < count; i += THREADS / OCTET) {
-        const float now = distance_at_most(in, ids[i], nearest[i]);
-        if (octet_lane() == 0) measured[i] = now;
-      }
-      __syncthreads();
-      if (t >= count) continue;
-      const float now = own[ids[t]] = measured[t];
-      growth = fmaxf(growth, now < infinity() ? now - before : infinity());
-    }
-    for (int step = 1; step < 32; step *= 2) {
-      growth = fmaxf(growth, __shfl_xor_sync(WARP, growth, step));
-    }
-    if (threadIdx.x % 32 == 0) growths[threadIdx.x / 32] = growth;
-    __syncthreads();
-    for (float other : growths) growth = fmaxf(growth, other);
-    growth += fabsf(growth) * OUTWARD;
-
-    unsigned short* line = margins + tile * k;
-    for (int first = threadIdx.x; first < k; first += BATCH * THREADS) {
-      float known[BATCH], drift[BATCH];
+// Fills the Schedule, whose `sizes` start at zero. A warp estimates a tile's candidates from a
+// sample of its margins. No row is read, so their growth is guessed from their centroids' drifts.
+extern "C" __global__ void weigh_tiles(int n, int k, const float* drifts, const int* labels,
+                                       int size, const int* order, const unsigned short* margins,
+                                       int* lines, int* sizes) {
+  const Schedule schedule{lines, sizes, (n - 1) / size + 1};
+  const int lane = threadIdx.x % 32, step = (k - 1) / (32 * SAMPLES) + 1;
+  for (Offset tile = grid_thread() / 32; tile < schedule.tiles; tile += grid_threads() / 32) {
+    const Offset place = min(tile * size + lane * (size / 32), Offset(n - 1));
+    float growth = 0.5f * drifts[labels[order[place]]];
+    for (int by = 1; by < 32; by *= 2) growth = fmaxf(growth, __shfl_xor_sync(WARP, growth, by));
+    int candidates = 0;
 #pragma unroll
-      for (int b = 0; b < BATCH; ++b) {
-        const int j = first + b * THREADS;
-        known[b] = __uint_as_float(unsigned(j < k ? line[j] : 0) << 16);
-        drift[b] = j < k ? drifts[j] : 0;
-      }
-#pragma unroll
-      for (int b = 0; b < BATCH; ++b) {
-        const int j = first + b * THREADS;
-        const float left = known[b] * (1 - OUTWARD) - drift[b] - growth;
-        if (j < k) line[j] = known[b] > 0 && left > 0 ? __float_as_uint(left) >> 16 : 0xffff;
-      }
+    for (int i = 0; i < SAMPLES; ++i) {
+      const int j = i * step * 32 + lane;
+      const unsigned margin = j < k ? margins[tile * k + j] : 0;
+      const float left = aged_margin(margin, j < k ? drifts[j] : 0, growth);
+      candidates += j < k && left == 0 ? step : 0;
     }
-    __syncthreads();
+    for (int by = 1; by < 32; by *= 2) candidates += __shfl_xor_sync(WARP, candidates, by);
+    if (lane == 0) schedule.add(int(tile), candidates, k);
   }
 }

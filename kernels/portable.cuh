@@ -13,7 +13,7 @@ struct Portable {
   static constexpr int SWEEP = TILE / OCTET;   // points that the block stages at once
 
   struct alignas(16) Stage {
-    float rows[SLAB][TILE + PAD], centroids[SLAB][PANEL + PAD];
+    float centroids[SLAB][PANEL + PAD], room_for_keys[1024], rows[SLAB][TILE + PAD];
   };
 
   static FK_DEVICE int row(int r) { return threadIdx.x / HOLDERS * THREAD_ROWS + r; }
@@ -42,6 +42,34 @@ struct Portable {
     });
   }
 
+  // Loads the board's rows, if the stage can hold them whole.
+  static FK_DEVICE void hold_rows(const Operands& in, const Board& board, Stage& stage) {
+    if (in.rows.d <= SLAB) stage_rows(in, board, stage, 0, in.rows.d);
+  }
+
+  static FK_DEVICE void drop_rows() {}
+
+  // An upper bound on the distance from the thread's row to centroid `label`. The block calls it
+  // together.
+  static FK_DEVICE float distance_at_most(const Operands& in, Board& board, Stage& stage,
+                                          int label) {
+    const int d = in.rows.d, t = thread_index();
+    const RowFacts facts = in.facts[board.rows[t]];
+    float sum = 0;
+    for (int from = 0; from < d; from += SLAB) {
+      const int width = min(SLAB, d - from);
+      if (d > SLAB) stage_rows(in, board, stage, from, width);
+      __syncthreads();
+#pragma unroll 4
+      for (int f = 0; f < width; ++f) {
+        const float difference = stage.rows[f][t] - in.singles[Offset(label) * d + from + f];
+        sum += difference * difference;
+      }
+      __syncthreads();
+    }
+    return in.single_error(facts, 0, in.summation()).upper(sum);
+  }
+
   static FK_DEVICE void stage_centroids(const Operands& in, const int* picks, Stage& stage,
                                         int from, int width) {
     for (int f = octet_lane(); f < width; f += OCTET) {
@@ -68,7 +96,7 @@ struct Portable {
       start_scores<Portable>(scores, board, first);
       for (int from = 0; from < d; from += SLAB) {
         const int width = min(SLAB, d - from);
-        if (d > SLAB || first == 0) stage_rows(in, board, stage, from, width);
+        if (d > SLAB) stage_rows(in, board, stage, from, width);
         stage_centroids(in, board.picks + first, stage, from, width);
         __syncthreads();
 #pragma unroll 2

@@ -15,6 +15,12 @@ struct Board {
   float norms[SEGMENT];  // FAR for padding
 };
 
+// An engine's Stage is the block's dynamic shared memory. Its `rows` come last.
+template <class Stage> FK_DEVICE Stage& dynamic_shared() {
+  extern __shared__ uint4 dynamic[];
+  return *reinterpret_cast<Stage*>(dynamic);
+}
+
 template <class Engine>
 FK_DEVICE void start_scores(float (&scores)[THREAD_ROWS][Engine::COLUMNS], const Board& board,
                             int first) {

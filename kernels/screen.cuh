@@ -35,6 +35,19 @@ struct TableFacts {
 
 FK_DEVICE int half_vectors(int d) { return (d + SLAB - 1) / SLAB * (SLAB / 8); }  // of 16 bytes
 
+// Adds the squared differences of eight halves. A centroid's are stored times -2.
+FK_DEVICE float add_squares(float sum, uint4 row, uint4 centroid) {
+  const unsigned xs[] = {row.x, row.y, row.z, row.w};
+  const unsigned cs[] = {centroid.x, centroid.y, centroid.z, centroid.w};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float difference =
+        half_to_float(xs[i / 2] >> i % 2 * 16) + 0.5f * half_to_float(cs[i / 2] >> i % 2 * 16);
+    sum += difference * difference;
+  }
+  return sum;
+}
+
 // The most that storing small halves as zero moves a point.
 FK_DEVICE float flush_residual(int d) { return sqrt_approx(float(d)) * (1.125f * HALF_NORMAL); }
 

@@ -3,7 +3,7 @@
 // Four warps, two by two, cover 128 rows and a panel of 128 centroids. A warp's 64 x 64 tile needs
 // one ldmatrix for four mma. Gathered slabs of 32 features arrive by cp.async in a ring of four
 // stages that runs on across panels, so the next panel loads while this one is ranked. Up to 128
-// features the ring holds the rows whole, and they are loaded once.
+// features the stage holds the rows whole, and they are loaded once however often they are swept.
 #pragma once
 #include "rectangle.cuh"
 
@@ -16,7 +16,7 @@ struct Tensor {
   static_assert(SWEEP % 8 == 0, "a thread's copies all have the same swizzle");
 
   struct Stage {
-    uint4 rows[STAGES][TILE * VECTORS], centroids[STAGES][PANEL * VECTORS];
+    uint4 centroids[STAGES][PANEL * VECTORS], rows[STAGES][TILE * VECTORS];
   };
 
   static FK_DEVICE int lane() { return threadIdx.x % 32; }
@@ -78,7 +78,7 @@ struct Tensor {
 
     FK_DEVICE void advance() {
       if (left > 0) {
-        if (slabs > STAGES || first == 0) copy(stage.rows[slot], in.row_halves, board.rows, TILE);
+        if (slabs > STAGES) copy(stage.rows[slot], in.row_halves, board.rows, TILE);
         if (left >= PANEL) {  // apart, so that a whole panel pays for no test
           copy(stage.centroids[slot], in.halves, board.picks + first, TILE);
         } else {
@@ -90,6 +90,59 @@ struct Tensor {
       if (++slab == slabs) slab = 0, first += PANEL, left -= PANEL;
     }
   };
+
+  static FK_DEVICE Loader loader_of(const Operands& in, const Board& board, Stage& stage,
+                                    int count) {
+    return {in, board, stage, count, unsigned(half_vectors(in.rows.d) / VECTORS)};
+  }
+
+  // Starts to load the board's rows, if the stage can hold them whole.
+  static FK_DEVICE void hold_rows(const Operands& in, const Board& board, Stage& stage) {
+    Loader loader = loader_of(in, board, stage, 0);
+    if (loader.slabs > STAGES) return;
+#pragma unroll 1
+    for (; loader.slab < loader.slabs; ++loader.slab) {
+      loader.copy(stage.rows[loader.slab], in.row_halves, board.rows, TILE);
+    }
+    cp_async_commit();
+  }
+
+  // For rows that were held but perhaps never swept.
+  static FK_DEVICE void drop_rows() { cp_async_wait<0>(); }
+
+  // An upper bound on the distance from the thread's row to centroid `label`. The block calls it
+  // together. A warp's rows share few centroids, so each of those is loaded once.
+  static FK_DEVICE float distance_at_most(const Operands& in, Board& board, Stage& stage,
+                                          int label) {
+    __shared__ int distinct;
+    const int t = thread_index(), leader = __ffs(__match_any_sync(WARP, label)) - 1;
+    const RowFacts facts = in.facts[board.rows[t]];
+    board.picks[t] = 0;
+    if (t == 0) distinct = 0;
+    __syncthreads();
+    int place = 0;
+    if (t % 32 == leader) board.picks[place = atomicAdd(&distinct, 1)] = label;
+    place = __shfl_sync(WARP, place, leader);
+    __syncthreads();
+
+    Loader loader = loader_of(in, board, stage, distinct);
+#pragma unroll 1
+    for (int i = 0; i < STAGES; ++i) loader.advance();
+    float sum = 0;
+#pragma unroll 1
+    for (unsigned slab = 0; slab < loader.slabs; ++slab) {
+      cp_async_wait<STAGES - 1>();
+      __syncthreads();
+#pragma unroll
+      for (int v = 0; v < VECTORS; ++v) {
+        sum = add_squares(sum, stage.rows[loader.slot][swizzled(t, v)],
+                          stage.centroids[loader.slot][swizzled(place, v)]);
+      }
+      __syncthreads();
+      loader.advance();
+    }
+    return in.half_error(facts, 0, in.summation()).upper(sum);
+  }
 
   // A warp's operands for 16 features.
   struct Fragments {
@@ -124,8 +177,8 @@ struct Tensor {
   template <class Rank>
   static FK_DEVICE void sweep(const Operands& in, const Board& board, Stage& stage, int count,
                               Rank rank) {
-    const int slabs = half_vectors(in.rows.d) / VECTORS;
-    Loader loader{in, board, stage, count, unsigned(slabs)};
+    Loader loader = loader_of(in, board, stage, count);
+    const int slabs = loader.slabs;
 #pragma unroll 1
     for (int i = 0; i < STAGES; ++i) loader.advance();
     cp_async_wait<STAGES - 1>();

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flashkm
+from flashkm.backends.contract import Tally, TileBounds
 from flashkm.backends.cuda import catalog
 from flashkm.backends.cuda.backend import CudaBackend
 from flashkm.lloyd import lloyd
@@ -85,15 +86,34 @@ def test_the_tensor_kernel_reads_each_operand_once_a_panel(device, d):
     assert least <= device.counts.global_bytes_read[catalog.rectangle(True, False)] < 1.1 * least
 
 
-def test_a_pruned_pass_reads_only_the_picked_centroids(device):
-    x, centroids = blobs(512, 4, 128)
-    run = Run(CudaBackend(device), x, np.vstack([centroids, blobs(1, 252, 128, seed=1)[1]]))
+@pytest.mark.parametrize(
+    ("d", "size", "row_reads"), [(128, 128, 1), (128, 256, 1.5), (256, 128, 2)]
+)
+def test_what_a_pruned_pass_reads_in_all_its_kernels(device, d, size, row_reads):
+    """Rows that the stage cannot hold are read again by the block that has just measured them."""
+    x, centroids = blobs(512, 4, d)
+    run = Run(CudaBackend(device), x, np.vstack([centroids, blobs(1, 252, d, seed=1)[1]]))
     run.step()
-    run.form_tiles()
+    run.form_tiles(size)
     run.step()
     device.reset_counts()
     run.step()
-    assert device.counts.global_bytes_read[catalog.rectangle(True, True)] < 1.3 * x.size * 2
+    read = device.counts.global_bytes_read
+    del read["screen_centroids"]
+    least = row_reads * x.size * 2
+    assert least < read.total() < least + 180 * len(x)  # indices, bounds, margins and centroids
+    assert read["weigh_tiles"] == len(x) // size * (6 * 256 + 12 * 32)
+
+
+def test_rows_are_loaded_once_for_several_segments_of_centroids(make_device):
+    device = make_device(multiprocessors=1)
+    backend, (n, k, d) = CudaBackend(device), (256, 1100, 128)
+    run = Run(backend, *blobs(n, k, d))
+    backend.require(d, tiles=False)
+    device.reset_counts()
+    run.step()
+    least = 2 * d * (n + n // 128 * k)
+    assert least <= device.counts.global_bytes_read[catalog.rectangle(True, False)] < 1.07 * least
 
 
 @pytest.mark.parametrize("tensor", [True, False])
@@ -127,13 +147,45 @@ def test_few_rows_or_centroids_take_an_atomic_to_raise_a_maximum(device):
     assert written["screen_centroids"] - 200 * (12 * 4 + 8) < 0.25 * 20 * 200
 
 
-def test_blocks_draw_their_tiles_from_a_counter(make_device):
-    """So a block that meets a tile of many candidates leaves the later tiles to the others."""
-    device = make_device(multiprocessors=1)
-    backend = CudaBackend(device)
-    run = Run(backend, *blobs(1100, 6, 16))
-    run.step()
-    run.form_tiles()
-    run.step()
-    counters = backend.download(backend.scratch._buffers["counters"]).view(np.int32)
-    assert counters[1] == 9  # tickets: one draw a tile, by a grid of two blocks
+def span(costs, blocks):
+    """How long the tiles take, if each in turn goes to the block that is free first."""
+    ends = np.zeros(blocks)
+    for cost in costs:
+        ends[ends.argmin()] += cost
+    return ends.max()
+
+
+@pytest.mark.parametrize("tensor", [True, False])
+def test_the_tiles_with_most_candidates_go_first(device, monkeypatch, tensor):
+    """Every centroid has two copies, so each row joins the queue as its tile is finished."""
+    backend, candidates = CudaBackend(device, tensor_cores=tensor), np.full(24, 3)
+    candidates[[15, 22, 23]] = 300, 150, 900
+    centres = 9 * blobs(1, 300, 9)[1]
+    centroids = np.repeat(centres, 3, axis=0)
+    run = Run(backend, np.repeat(centres[:24], 128, axis=0).astype(np.float32), centroids)
+    run.table = backend.prepare(backend.upload(centroids), run.frame)
+    run.table = backend.prepare(backend.upload(centroids), run.frame, run.table)
+    margins = np.where(np.arange(900) < candidates[:, None] - 3, 0, 0x3F80).astype(np.uint16)
+    margins[np.arange(24).repeat(3), np.arange(72)] = 0
+    order, labels = np.arange(24 * 128, dtype=np.int32), np.arange(24 * 128, dtype=np.int32)
+    own = np.full(len(order), 1e3, np.float32)
+    bounds = TileBounds(128, *map(backend.upload, (order, own, margins)))
+    labels, tally = backend.upload(labels // 128 * 3), backend.zeros((len(Tally),), np.int64)
+    backend.require(9, tiles=True)
+
+    def only_the_first_stage(name, grid, *arguments, **options):
+        if "true" in name:
+            launch(name, 1, *arguments, **options)  # one block takes the tiles in their order
+        elif name in ("screen_rows", "weigh_tiles"):
+            launch(name, grid, *arguments, **options)
+
+    launch = backend.context.launch
+    monkeypatch.setattr(backend.context, "launch", only_the_first_stage)
+    backend.assign(run.chunk, run.table, labels, tally, fresh=False, bounds=bounds)
+    picked = (margins == 0).sum(axis=1)
+    assert backend.download(tally)[Tally.COMPUTED] == 128 * picked.sum()
+    lists = backend.download(backend.scratch._buffers["lists"]).view(np.int32).reshape(2, -1)
+    taken = lists[int(tensor), ::128] // 128
+    assert sorted(taken) == list(range(24)) and list(taken[:3]) == [23, 15, 22]
+    panels = -(-picked // 128)
+    assert (span(panels, 4), span(panels[taken], 4)) == (14, 9)  # 9 is the mean, rounded up

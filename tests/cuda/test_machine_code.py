@@ -97,6 +97,6 @@ def test_two_tensor_blocks_fit_on_a_multiprocessor(arch):
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_margins_are_loaded_in_batches_before_any_is_stored(arch):
-    sass = compiled("bounds.cu", arch)["age_tiles"].sass
-    loop = next(loop for loop in loops(sass) if "STG.E.U16" in loop)
+    sass = compiled("rectangle.cu", arch)[catalog.rectangle(True, True)].sass
+    loop = next(loop for loop in loops(sass) if {"LDG.E", "STG.E.U16"} <= set(loop))
     assert kinds(loop[: loop.index("STG.E.U16")])["LDG"] >= 16

@@ -71,7 +71,7 @@ def test_a_faulty_tensor_kernel_gives_way(monkeypatch, device, kernel, right, wr
     [
         ("nearest_exact", "at < index", "at > index", "labels are wrong"),
         ("commit", "weights[row] : 1", "weights[row] : 2", "sums are wrong"),
-        ("age_tiles", "- drift[b] ", "", "labels are wrong"),
+        ("rectangle<Portable, true>", "- drift - growth", "- growth", "labels are wrong"),
     ],
     ids=["ties", "sums", "margins"],
 )

@@ -16,7 +16,7 @@ KERNELS = {
     "rows.cu": ("magnitudes", "row_lengths", "distances"),
     "copies.cu": ("gather_rows", "fetch_uncleared", "fetch_listed", "fetch_changed"),
     "screen.cu": ("screen_rows", "screen_centroids"),
-    "bounds.cu": ("age_points", "age_tiles"),
+    "bounds.cu": ("age_points", "weigh_tiles"),
     "rectangle.cu": tuple(rectangle(a, b) for a in (False, True) for b in (False, True)),
     "exact.cu": ("nearest_exact", "all_distances", "neighbours"),
     "sums.cu": ("commit", "add_columns", "update"),

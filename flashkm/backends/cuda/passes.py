@@ -11,18 +11,19 @@ import numpy as np
 
 from flashkm.backends.contract import Groups, PointBounds, Sums, TileBounds
 from flashkm.backends.cuda import catalog
-from flashkm.backends.cuda.context import THREADS, Argument, Context, Scratch, allocated
+from flashkm.backends.cuda.context import Argument, Context, Scratch, allocated
 from flashkm.backends.cuda.operands import Chunk, Table
 from flashkm.backends.cuda.seam import Buffer
 
 TILE = 128  # rows of a rectangle's block, and its threads
 STATIC_SHARED_BYTES = 17 * 1024  # at most, in a rectangle
 TENSOR_STAGE_BYTES = 65536  # sizeof(Tensor::Stage)
-_PORTABLE_STAGE_BYTES = 25600  # sizeof(Portable::Stage)
+_PORTABLE_STAGE_BYTES = 29696  # sizeof(Portable::Stage)
 _PANEL = 64  # the narrowest
 _EXACT_SIDE = 32
 _PARTIAL_BYTES = 20 * TILE  # a Nearest for each of a block's rows; the exact kernel needs less
 _STAGES = 3  # tensor, portable, exact
+_SCHEDULE_GRADES = 32  # GRADES in margins.cuh
 _MAX_LOCAL_DIGITS = 4096
 _MAX_GRADES, _MAX_BINS, _BIN_ROWS = 256, 2**18, 16
 
@@ -38,7 +39,11 @@ def scratch_bytes(context: Context, rows: int, clusters: int) -> int:
     """The most that `assign` and `form_tiles` keep, for chunks of up to this many rows."""
     grid = _grid(context, rows, clusters, _EXACT_SIDE, _EXACT_SIDE)
     each = 8 * max(rows, clusters)
-    return allocated(each, each, 4 * _STAGES * (2 + grid), _PARTIAL_BYTES * grid)
+    return allocated(each, each, 4 * _STAGES * _counters(grid), _PARTIAL_BYTES * grid)
+
+
+def stage_bytes(tensor: bool) -> int:
+    return TENSOR_STAGE_BYTES if tensor else _PORTABLE_STAGE_BYTES
 
 
 def formats(sums: Sums | None, encode: bool) -> list[Argument]:
@@ -75,33 +80,41 @@ def assign(
     batch = _batch(groups)
     exact_grid = _grid(context, n, k, _EXACT_SIDE, _EXACT_SIDE)  # no stage has a larger one
     choices = scratch.get("choices", (n, 2), np.int32)
-    lists = scratch.get("lists", (2 * n,), np.int32)
+    length, each = max(n, _SCHEDULE_GRADES), _counters(exact_grid)
+    lists = scratch.get("lists", (2 * length,), np.int32)
     partial = scratch.get("partial", (exact_grid * _PARTIAL_BYTES,), np.uint8)
-    counters = scratch.get("counters", (_STAGES * (2 + exact_grid),), np.int32)
+    counters = scratch.get("counters", (_STAGES * each,), np.int32)
     context.clear(counters)
 
     def stage(index: int) -> tuple[_Queue, Buffer, Buffer]:
         """A stage's queue, ticket and arrivals. It reads one list while it writes the other."""
-        mine = counters[index * (2 + exact_grid) : (index + 1) * (2 + exact_grid)]
-        return _Queue(lists[index % 2 * n : (index % 2 + 1) * n], mine[:1]), mine[1:2], mine[2:]
+        mine, first = counters[index * each : (index + 1) * each], index % 2 * length
+        return _Queue(lists[first : first + length], mine[:1]), mine[1:2], mine[2:]
 
-    def rectangle(index: int, queue: _Queue, tiles: TileBounds | None, main: bool) -> None:
+    def rectangle(index: int, queue: _Queue, tiles: tuple[Argument, ...], main: bool) -> None:
+        """`tiles` is empty, or the kernel's arguments from `own` to `sizes`."""
         upper, lower = bounds if isinstance(bounds, PointBounds) else (None, None)
-        size, own, margins = (tiles.size, tiles.own, tiles.margins) if tiles else (TILE, None, None)
+        size = cast(TileBounds, bounds).size if tiles else TILE
         context.launch(
-            catalog.rectangle(tensor=index == 0, tiles=tiles is not None),
+            catalog.rectangle(tensor=index == 0, tiles=bool(tiles)),
             _grid(context, n, 1 if tiles else k, size, _PANEL),
-            *(*operands, *batch, *queue, size, own, margins, upper, lower, choices),
+            *(*operands, *batch, *queue, size, *(tiles or [None] * 6), upper, lower, choices),
             *(*stage(index + 1)[0], *stage(index)[1:], partial, tally if main else None),
             threads=TILE,
-            shared_bytes=TENSOR_STAGE_BYTES if index == 0 else _PORTABLE_STAGE_BYTES,
+            shared_bytes=stage_bytes(tensor=index == 0),
         )
 
-    first, queue, tiles = 0 if tensor else 1, _Queue(None, None), None
+    first, queue, tiles = 0 if tensor else 1, _Queue(None, None), tuple[Argument, ...]()
     if isinstance(bounds, TileBounds):
-        queue, tiles = _Queue(bounds.order, None), bounds
-        grid = context.blocks(THREADS * -(-n // bounds.size))
-        context.launch("age_tiles", grid, *operands, table.drifts, labels, *bounds)
+        # Tiles have no queue and are never split, so the stage's list and arrivals are free.
+        (lines, _), _, sizes = stage(first)
+        queue, moved = _Queue(bounds.order, None), (table.drifts, labels)
+        tiles = bounds.own, bounds.margins, *moved, lines, sizes
+        context.launch(
+            "weigh_tiles",
+            context.blocks(32 * -(-n // bounds.size)),
+            *(n, k, *moved, bounds.size, bounds.order, bounds.margins, lines, sizes),
+        )
     elif aging:
         queue = stage(first)[0]
         grid = context.blocks(n)
@@ -109,7 +122,7 @@ def assign(
     rectangle(first, queue, tiles, main=True)
     if tensor:
         chunk.fetch("fetch_listed", *stage(1)[0])
-        rectangle(1, stage(1)[0], None, main=False)
+        rectangle(1, stage(1)[0], (), main=False)
     queue, _, arrivals = stage(2)
     context.launch(
         "nearest_exact",
@@ -171,6 +184,11 @@ def _grid(context: Context, rows: int, clusters: int, tile: int, panel: int) -> 
     """Two blocks a multiprocessor, or fewer if the work cannot be split that far."""
     pieces = -(-rows // tile) * -(-clusters // panel)
     return min(pieces, 2 * context.device.properties.multiprocessors)
+
+
+def _counters(grid: int) -> int:
+    """A stage's: its queue's length, its ticket, and its arrivals or its schedule's sizes."""
+    return 2 + max(grid, _SCHEDULE_GRADES)
 
 
 def _grades(rows: int, clusters: int) -> int:
