@@ -63,7 +63,8 @@ class CpuBackend:
 
     @staticmethod
     def table_bytes(clusters: int, dim: int) -> int:
-        return clusters * ((10 + 4 * screen.uses_singles(clusters, dim)) * dim + 64) + 8 * dim
+        each = 10 + 4 * screen.uses_singles(clusters, dim) + 2 * screen.uses_coarse(clusters, dim)
+        return clusters * (each * dim + 64) + 8 * dim
 
     @staticmethod
     def thread_bytes(clusters: int, dim: int, tile: int) -> int:

@@ -49,26 +49,41 @@ def _centre_double(chunk: Chunk, ids: np.ndarray, table: Table, panels: Panels) 
 
 
 @inline
+def _put(values: Any, factor: float, pivot: Any, out: np.ndarray, f: int, square: Any) -> Any:
+    centred = fma(values, factor, pivot * -1.0)
+    store(out, f, centred)
+    return square + centred * centred
+
+
+@inline
+def _factor(chunk: Chunk, row: int, table: Table) -> float:
+    return np.float32(table.scale / chunk.norms[row] if len(chunk.norms) else table.scale)
+
+
+@inline
 def _centre_single(chunk: Chunk, ids: np.ndarray, table: Table, panels: Panels, kind: int) -> None:
-    """The same in float32, which rounds as often unless the metric is cosine."""
-    dim, size = chunk.dim, chunk.itemsize
+    """The same in float32, which rounds as often unless the metric is cosine. Two rows go
+    together, so that neither waits for its sum."""
+    dim, size, data = chunk.dim, chunk.itemsize, chunk.data
     whole = dim & -8
     is_value = lane_numbers(8) < dim - whole
-    for r in range(HALF):
-        factor = np.float32(table.scale / chunk.norms[ids[r]] if len(chunk.norms) else table.scale)
-        first, out, square = ids[r] * dim * size, panels.centred[r], full(8, np.float32(0))
+    for r in range(0, HALF, 2):
+        a, b = ids[r] * dim * size, ids[r + 1] * dim * size
+        by_a, by_b = _factor(chunk, ids[r], table), _factor(chunk, ids[r + 1], table)
+        to_a, to_b = panels.centred[r], panels.centred[r + 1]
+        of_a = of_b = full(8, np.float32(0))
         for f in range(0, whole, 8):
-            values = decode_single(chunk.data, first + f * size, kind)
-            centred = fma(values, factor, load(table.single_pivot, f, 8) * -1.0)
-            store(out, f, centred)
-            square += centred * centred
+            pivot = load(table.single_pivot, f, 8)
+            of_a = _put(decode_single(data, a + f * size, kind), by_a, pivot, to_a, f, of_a)
+            of_b = _put(decode_single(data, b + f * size, kind), by_b, pivot, to_b, f, of_b)
         if whole < dim:
-            data, at = safely(chunk, first + whole * size)
-            values = where(is_value, decode_single(data, at, kind), 0.0)
-            centred = fma(values, factor, load(table.single_pivot, whole, 8) * -1.0)
-            store(out, whole, centred)
-            square += centred * centred
-        store(panels.partial[r], 0, square)
+            pivot = load(table.single_pivot, whole, 8)
+            values = where(is_value, decode_single(*safely(chunk, a + whole * size), kind), 0.0)
+            of_a = _put(values, by_a, pivot, to_a, whole, of_a)
+            values = where(is_value, decode_single(*safely(chunk, b + whole * size), kind), 0.0)
+            of_b = _put(values, by_b, pivot, to_b, whole, of_b)
+        store(panels.partial[r], 0, of_a)
+        store(panels.partial[r + 1], 0, of_b)
 
 
 @step

@@ -1,9 +1,11 @@
 """Single instructions that Numba does not expose, and those that differ between machines."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from flashkm.backends.cpu.simd import (
     I8,
@@ -17,35 +19,112 @@ from flashkm.backends.cpu.simd import (
     splat,
 )
 
+# The forms of each instruction, best first: the feature, the 32-bit lanes, and LLVM's name.
+_Form = tuple[str, int, str]
 _MULTIPLY_PAIRS = (
     ("+avx512bw", 16, "llvm.x86.avx512.pmaddw.d.512"),
     ("+avx2", 8, "llvm.x86.avx2.pmadd.wd"),
     ("+sse2", 4, "llvm.x86.sse2.pmadd.wd"),
 )
+_ADD_QUADS = (
+    ("+avx512vnni", 16, "llvm.x86.avx512.vpdpbusd.512"),
+    ("+avxvnni", 8, "llvm.x86.avx512.vpdpbusd.256"),
+    ("+i8mm", 4, "llvm.aarch64.neon.usdot.v4i32.v16i8"),
+)
+_MULTIPLY_BYTES = (
+    ("+avx512bw", 16, "llvm.x86.avx512.pmaddubs.w.512"),
+    ("+avx2", 8, "llvm.x86.avx2.pmadd.ub.sw"),
+)
+_INVERSE_ROOT = (("+avx", 8, "llvm.x86.avx.rsqrt.ps.256"),)
+ROOT_ERROR = 2.0**-11  # x86 promises 1.5 * 2**-12
 
 
 def _features(context: Any) -> list[str]:
     return context.codegen().magic_tuple()[2].split(",")
 
 
+def _form(context: Any, forms: Sequence[_Form], lanes: int = 16) -> _Form | None:
+    return next((f for f in forms if f[0] in _features(context) and f[1] <= lanes), None)
+
+
+def _as(builder: Any, value: Any, lane: Any) -> Any:
+    count = value.type.count * value.type.element.width // lane.width
+    return builder.bitcast(value, ir.VectorType(lane, count))
+
+
+def _by_register(builder: Any, form: _Form, lanes: int, result: Any, operands: Any) -> Any:
+    """Apply an instruction to operands of `lanes` 32-bit lanes, a register at a time."""
+    registers, parts = lanes // form[1], []
+    for i in range(registers):
+        sizes = [v.type.count // registers for v in operands]
+        cut = [
+            shuffle(builder, v, v, range(i * size, (i + 1) * size))
+            for v, size in zip(operands, sizes, strict=True)
+        ]
+        parts.append(call(builder, form[2], result, cut))
+    while len(parts) > 1:
+        parts = [*parts[2:], shuffle(builder, parts[0], parts[1], range(2 * parts[0].type.count))]
+    return parts[0]
+
+
 def _multiply_pairs(context: Any, builder: Any, left: Any, right: Any) -> Any:
     count = left.type.count
-    halves = [builder.bitcast(v, ir.VectorType(I16, 2 * count)) for v in (left, right)]
-    for feature, lanes, name in _MULTIPLY_PAIRS:
-        if feature in _features(context) and lanes <= count:
-            parts = []
-            for first in range(0, 2 * count, 2 * lanes):
-                part = [shuffle(builder, v, v, range(first, first + 2 * lanes)) for v in halves]
-                parts.append(call(builder, name, ir.VectorType(I32, lanes), part))
-            while len(parts) > 1:
-                joined = shuffle(builder, parts[0], parts[1], range(2 * parts[0].type.count))
-                parts = [*parts[2:], joined]
-            return parts[0]
+    halves = [_as(builder, v, I16) for v in (left, right)]
+    if form := _form(context, _MULTIPLY_PAIRS, count):
+        return _by_register(builder, form, count, ir.VectorType(I32, form[1]), halves)
     products = []
     for first in (0, 1):
         narrow = (shuffle(builder, v, v, range(first, 2 * count, 2)) for v in halves)
         products.append(builder.mul(*(builder.sext(v, left.type) for v in narrow)))
     return builder.add(*products)
+
+
+def _add_pairs(context: Any, builder: Any, sums: Any, left: Any, right: Any) -> Any:
+    return builder.add(sums, _multiply_pairs(context, builder, left, right))
+
+
+def _halved(context: Any) -> _Form | None:
+    """The form that adds up the products of bytes in two int16 a lane, if that is the best."""
+    return None if _form(context, _ADD_QUADS) else _form(context, _MULTIPLY_BYTES)
+
+
+def _add_quads(context: Any, builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    count, quads = sums.type.count, [_as(builder, v, I8) for v in (unsigned, signed)]
+    if form := _halved(context):
+        products = _by_register(builder, form, count, ir.VectorType(I16, 2 * form[1]), quads)
+        return _as(builder, builder.add(_as(builder, sums, I16), products), I32)
+    if form := _form(context, _ADD_QUADS):
+        operands = [unsigned, signed] if "x86" in form[2] else quads
+        return _by_register(builder, form, count, ir.VectorType(I32, form[1]), [sums, *operands])
+    for first in range(4):
+        a, b = (shuffle(builder, v, v, range(first, 4 * count, 4)) for v in quads)
+        product = builder.mul(builder.zext(a, sums.type), builder.sext(b, sums.type))
+        sums = builder.add(sums, product)
+    return sums
+
+
+def _for_each_row(add: Callable[..., Any]) -> Any:
+    def add_each(sums: Any, column: Any, rows: Any, at: Any) -> Any:
+        def emit(context: Any, builder: Any, *values: Any) -> Any:
+            totals, vector, sources, index = values
+            results = []
+            for i in range(len(sums)):
+                row = builder.extract_value(sources, i)
+                word = builder.load(address(context, builder, rows.dtype, row, index))
+                spread = splat(builder, word, column.lanes)
+                total = builder.extract_value(totals, i)
+                results.append(add(context, builder, total, vector, spread))
+            return context.make_tuple(builder, sums, results)
+
+        return sums, emit
+
+    return instruction(add_each)
+
+
+# (sums, column, rows, at): each of `sums`, plus the products of `column` and its row's word `at`.
+add_pair_products = _for_each_row(_add_pairs)
+add_quad_products = _for_each_row(_add_quads)
+spread_words = _for_each_row(lambda *values: values[-1])  # only the words, in every lane
 
 
 @instruction
@@ -55,19 +134,64 @@ def multiply_pairs(a: Any, b: Any) -> Any:
 
 
 @instruction
-def add_products(sums: Any, column: Any, rows: Any, at: Any) -> Any:
-    """Each of `sums`, plus `multiply_pairs` of `column` and the matching row's element `at`."""
+def multiplies_bytes() -> Any:
+    """Whether `add_quads` is an instruction or two on this machine."""
+    forms = _ADD_QUADS + _MULTIPLY_BYTES
+    return types.boolean, lambda context, _: context.get_constant(
+        types.boolean, _form(context, forms) is not None
+    )
 
-    def emit(context: Any, builder: Any, totals: Any, vector: Any, sources: Any, index: Any) -> Any:
+
+@instruction
+def add_quads(sums: Any, unsigned: Any, signed: Any) -> Any:
+    """Each of sixteen int32 lanes holds four bytes: add their four products to `sums`.
+
+    The sums are in a form that only `add_quad_totals` reads. In `signed`, the magnitudes of the
+    two low bytes, and those of the two high bytes, must add up to 128 at most.
+    """
+    return sums, _add_quads
+
+
+@instruction
+def add_quad_totals(totals: Any, sums: Any) -> Any:
+    """Each of a tuple of int32 vectors, plus what the matching result of `add_quads` stands for.
+    The two low bytes' part of that must fit an int16, and so must the two high bytes'."""
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
         results = []
-        for i in range(len(sums)):
-            row = builder.extract_value(sources, i)
-            pair = builder.load(address(context, builder, rows.dtype, row, index))
-            product = _multiply_pairs(context, builder, vector, splat(builder, pair, column.lanes))
-            results.append(builder.add(builder.extract_value(totals, i), product))
-        return context.make_tuple(builder, sums, results)
+        for total, part in zip(*(cgutils.unpack_tuple(builder, v) for v in values), strict=True):
+            if _halved(context):
+                part = _multiply_pairs(context, builder, part, part.type(0x10001))
+            results.append(builder.add(total, part))
+        return context.make_tuple(builder, totals, results)
 
-    return sums, emit
+    return totals, emit
+
+
+@instruction
+def multiply_high(a: Any, b: Any) -> Any:
+    """The high halves of the products of int16 lanes."""
+
+    def emit(_: Any, builder: Any, left: Any, right: Any) -> Any:
+        wide = ir.VectorType(I32, a.lanes)
+        product = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
+        return builder.trunc(builder.lshr(product, wide(16)), left.type)
+
+    return a, emit
+
+
+@instruction
+def inverse_root(vector: Any) -> Any:
+    """Of positive, normal float32, within ROOT_ERROR times itself."""
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        if form := _form(context, _INVERSE_ROOT, vector.lanes):
+            result = ir.VectorType(ir.FloatType(), form[1])
+            return _by_register(builder, form, vector.lanes, result, [value])
+        root = call(builder, f"llvm.sqrt.v{vector.lanes}f32", value.type, [value])
+        return builder.fdiv(value.type(1.0), root)
+
+    return vector, emit
 
 
 @instruction
@@ -130,3 +254,8 @@ def fetch_add(counters: Any, index: Any, amount: Any) -> Any:
 def lowest_bit(word: Any) -> Any:
     """The position of the lowest set bit of a non-zero integer."""
     return word, lambda _, builder, value: builder.cttz(value, ir.IntType(1)(1))
+
+
+@instruction
+def count_bits(word: Any) -> Any:
+    return word, lambda _, builder, value: builder.ctpop(value)

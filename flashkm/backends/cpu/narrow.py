@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from flashkm.backends.cpu.blocking import row_to_fetch, scorer
 from flashkm.backends.cpu.centre import centre, totals
 from flashkm.backends.cpu.jit import inline, step
-from flashkm.backends.cpu.machine import add_products, multiply_pairs, prefetch, repeated
-from flashkm.backends.cpu.rows import Chunk, prefetch_row
+from flashkm.backends.cpu.machine import add_pair_products, multiply_pairs, prefetch, repeated
+from flashkm.backends.cpu.rows import Chunk
 from flashkm.backends.cpu.screen import (
     HALF,
     LONGEST,
@@ -19,7 +20,6 @@ from flashkm.backends.cpu.screen import (
     SHORTEST,
     SLACK,
     UNBOUNDED,
-    WIDTH,
     Panels,
     Table,
 )
@@ -37,8 +37,8 @@ from flashkm.backends.cpu.simd import (
 )
 
 _LENGTH = 32_000.0
-_ARITHMETIC = 24 * 2.0**-24  # eight roundings of terms that add up to 3 |row|**2 + 2 D**2 at most
-_ROUNDER = 1.5 * 2.0**23  # adding it leaves a float32's nearest integer in the low bits
+ARITHMETIC = 24 * 2.0**-24  # eight roundings of terms that add up to 3 |row|**2 + 2 D**2 at most
+ROUNDER = 1.5 * 2.0**23  # adding it leaves a float32's nearest integer in the low bits
 
 
 @inline
@@ -51,7 +51,7 @@ def _rho(table: Table) -> float:
 def _round(panels: Panels, r: int, f: int, inverse: np.ndarray, first: int) -> Any:
     """Sixteen values of a centred row as eight pairs of int16."""
     values = load(panels.centred, r * panels.centred.shape[1] + f, 16)
-    words = view(fma(values, inverse[first + r], _ROUNDER), np.int32)
+    words = view(fma(values, inverse[first + r], ROUNDER), np.int32)
     return view(convert(words, np.int16), np.int32)
 
 
@@ -101,25 +101,20 @@ def _score_some(
     table: Table,
     panels: Panels,
     first: int,
-    picks: Any,
-    q: int,
+    picks: np.ndarray,
     codes: Any,
+    out: np.ndarray,
     chunk: Chunk,
-    fetch: Any,
+    fetch: np.ndarray,
 ) -> None:
-    """Score the centroids from `picks[q]` on, whose rows of codes are the tuple `codes`.
+    """Score the first few `picks`, whose rows of codes are the tuple `codes`.
 
     The loop also walks along up to four rows in `fetch`, at about the pace that memory delivers.
     """
     pairs, stride = table.codes.shape[1], 4 * chunk.itemsize if len(fetch) else 0
     for half in range(0, PANEL, HALF):
-        one = other = chunk.data
-        if len(fetch):
-            size, r = chunk.dim * chunk.itemsize, 2 * half // HALF
-            one = one[fetch[min(r, len(fetch) - 1)] * size :]
-            other = other[fetch[min(r + 1, len(fetch) - 1)] * size :]
-            prefetch(one, size - 1)
-            prefetch(other, size - 1)
+        one = row_to_fetch(chunk, fetch, 2 * half // HALF)
+        other = row_to_fetch(chunk, fetch, 2 * half // HALF + 1)
         columns, at = panels.codes[(first + half) // HALF], 0
         sums = repeated(full(HALF, np.int32(0)), codes)
         for i in range(pairs >> 1):
@@ -127,62 +122,32 @@ def _score_some(
             prefetch(one, at)
             prefetch(other, at)
             at += stride
-            sums = add_products(sums, load(columns, pair * HALF, HALF), codes, pair)
-            sums = add_products(sums, load(columns, (pair + 1) * HALF, HALF), codes, pair + 1)
+            sums = add_pair_products(sums, load(columns, pair * HALF, HALF), codes, pair)
+            sums = add_pair_products(sums, load(columns, (pair + 1) * HALF, HALF), codes, pair + 1)
         if pairs & 1:
-            sums = add_products(sums, load(columns[pairs - 1], 0, HALF), codes, pairs - 1)
+            sums = add_pair_products(sums, load(columns[pairs - 1], 0, HALF), codes, pairs - 1)
 
         steps = load(panels.steps, first + half, HALF)
-        squares = load(panels.squares, first + half, HALF) * (1 - _ARITHMETIC)
+        squares = load(panels.squares, first + half, HALF) * (1 - ARITHMETIC)
         for w, products in enumerate(sums):
-            j = picks[q + w]
+            j = picks[w]
             dots = convert(products, np.float32)
             scores = view(fma(dots, steps * table.steps[j], squares + table.squares[j]), np.int32)
-            store(panels.scores[q + w], half, view(maximum(scores, 0), np.float32))
+            store(out[w], half, view(maximum(scores, 0), np.float32))
 
 
-@step
-def score(
-    table: Table,
-    panels: Panels,
-    first: int,
-    picks: np.ndarray,
-    start: int,
-    stop: int,
-    chunk: Chunk,
-    upcoming: np.ndarray,
-) -> None:
-    """Fill `scores[start:stop]` for the packed rows from `first` and the centroids in `picks`,
-    which holds valid indices for WIDTH places past `stop`. Meanwhile, fetch the `upcoming` rows."""
-    codes, q = table.codes, start
-    groups = max(1, -(-(stop - start) // WIDTH))
-    fetched, share = 0, -(-len(upcoming) // groups)
-    while q < stop:
-        while share > 4:  # more than the loops will reach
-            prefetch_row(chunk, np.int64(upcoming[fetched]))
-            fetched, share = fetched + 1, share - 1
-        fetch = upcoming[fetched : min(fetched + share, len(upcoming))]
-        fetched, groups = fetched + len(fetch), max(groups - 1, 1)
-        share = -(-(len(upcoming) - fetched) // groups)
-        two = codes[picks[q]], codes[picks[q + 1]]
-        if stop - q > 4:
-            more = (
-                codes[picks[q + 2]],
-                codes[picks[q + 3]],
-                codes[picks[q + 4]],
-                codes[picks[q + 5]],
-            )
-            _score_some(table, panels, first, picks, q, two + more, chunk, fetch)
-            q += WIDTH
-        else:
-            _score_some(table, panels, first, picks, q, two, chunk, fetch)
-            q += 2
+@inline
+def _codes(table: Table) -> np.ndarray:
+    return table.codes
+
+
+score = scorer(_codes, _score_some, walked=4)
 
 
 @inline
 def errors(table: Table, panels: Panels, first: int) -> Any:
     """What is known of the scores of the panel at `first`."""
-    arithmetic = load(panels.squares, first, PANEL) * (2 * _ARITHMETIC)
+    arithmetic = load(panels.squares, first, PANEL) * (2 * ARITHMETIC)
     return arithmetic, load(panels.error, first, PANEL), np.float32(_rho(table) + SLACK)
 
 
@@ -199,4 +164,4 @@ def doubt(table: Table, panels: Panels, first: int) -> Any:
     centroid_error = rho * centroid + np.float32(table.floor)
     products = row_error * (centroid + centroid_error) + row * centroid_error
     rounding = products * 2.0 + (centroid + centroid + centroid_error) * centroid_error
-    return (rounding + (squares + table.longest[0]) * _ARITHMETIC) * 2.0
+    return (rounding + (squares + table.longest[0]) * ARITHMETIC) * 2.0

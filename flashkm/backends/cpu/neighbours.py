@@ -37,7 +37,7 @@ def neighbours(
         for r in range(PANEL):
             mine.ids[r] = first + min(r, count - 1)
         pack(chunk, mine.ids, np.int64(PANEL), table, panels)
-        score(table, panels, zero, mine.picks, zero, clusters, chunk, mine.ids[:0])
+        score(table, panels, zero, mine.picks[:clusters], panels.scores, chunk, mine.ids[:0])
 
         for rank in range(last + 1):
             store(ranked, rank * PANEL, full(PANEL, np.float32(np.inf)))

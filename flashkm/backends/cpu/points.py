@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from flashkm.backends.cpu import narrow, single, wide
+from flashkm.backends.cpu import coarse, narrow, single, wide
 from flashkm.backends.cpu.exact import distance
-from flashkm.backends.cpu.jit import kernel, step
+from flashkm.backends.cpu.jit import inline, kernel, step
 from flashkm.backends.cpu.machine import fetch_add
 from flashkm.backends.cpu.rows import Chunk, read_row
-from flashkm.backends.cpu.screen import PANEL, SLACK, Table
+from flashkm.backends.cpu.screen import PANEL, SLACK, WIDTH, Table, limit, reach_of
 from flashkm.backends.cpu.settle import (
     DOWN,
     UP,
@@ -18,13 +18,17 @@ from flashkm.backends.cpu.settle import (
     finish,
     is_wide,
     list_moves,
+    may_sift,
+    note_sifted,
     rank_scores,
     settle,
 )
-from flashkm.backends.cpu.simd import full
+from flashkm.backends.cpu.simd import bits, full, load, minimum, store, where
 from flashkm.backends.cpu.spans import spans
 
 _SHORT_ROW = 32  # bytes up to which the hardware fetches ascending rows in time by itself
+_SIFT_FROM = 192  # centroids
+_TAKEN = np.float32(2.0**127)  # a score above any real one
 _TIGHTEN_FROM, _TIGHTEN_DIM = 96, 32  # the K and d at which one distance often saves all K
 
 
@@ -76,12 +80,53 @@ def _tighten(chunk: Chunk, table: Table, shared: Pass, mine: Scratch, start: int
     return count
 
 
+@inline
+def _sift(
+    chunk: Chunk, table: Table, mine: Scratch, clusters: int, known: Any, upcoming: np.ndarray
+) -> int:
+    """Narrow a range of picks to those that may be a packed row's nearest, score and rank those,
+    and return their number."""
+    panels, picks, zero = mine.panels, mine.picks, np.int64(0)
+    lowest, rough = np.int64(picks[0]), panels.scores[PANEL + WIDTH :]
+    coarse.pack(panels, zero, np.int64(PANEL))
+    coarse.score(table, panels, zero, picks[:clusters], rough, chunk, upcoming)
+
+    best, likely = load(rough, 0, PANEL), full(PANEL, np.int32(0))
+    for q in range(1, clusters):
+        scores = load(rough, q * PANEL, PANEL)
+        best, likely = minimum(scores, best), where(scores < best, q, likely)
+    store(mine.labels, 0, likely)
+    first = zero
+    for r in range(PANEL):
+        q = np.int64(mine.labels[0, r])
+        picks[first] = lowest + q
+        first += rough[q, 0] < _TAKEN
+        store(rough[q], 0, full(PANEL, _TAKEN))
+    narrow.score(table, panels, zero, picks[:first], panels.scores, chunk, upcoming[:0])
+
+    highest = minimum(limit(reach_of(panels, first, known), known), _TAKEN / 2)
+    count, rest = first, full(PANEL, np.float32(np.inf))
+    for q in range(clusters):
+        scores = load(rough, q * PANEL, PANEL)
+        if bits(scores <= highest):
+            picks[count] = lowest + q
+            count += 1
+        else:
+            rest = minimum(scores, rest)
+    more = picks[first:count]
+    narrow.score(table, panels, zero, more, panels.scores[first:], chunk, upcoming[:0])
+    rank_scores(mine, count)
+    store(mine.lanes[1], 0, minimum(load(mine.lanes[1], 0, PANEL), rest))
+    return count
+
+
 @step
 def _label_rows(
     chunk: Chunk, table: Table, shared: Pass, mine: Scratch, count: int, clusters: int
 ) -> None:
     """Evaluate `ids[:count]` against `picks[:clusters]`."""
-    zero = np.int64(0)
+    panels, picks, zero = mine.panels, mine.picks, np.int64(0)
+    lowest = picks[0]
     for first in range(0, count, PANEL):
         stop = min(first + PANEL, count)
         ids = mine.ids[first:]
@@ -89,20 +134,26 @@ def _label_rows(
             ids[r] = ids[0]
         is_short = chunk.dim * chunk.itemsize <= _SHORT_ROW
         upcoming = mine.ids[stop : stop if is_short else min(stop + PANEL, count)]
-        doubt = full(PANEL, np.float32(np.inf))
+        doubt, left, is_sifted = full(PANEL, np.float32(np.inf)), clusters, False
         if is_wide(mine):
-            wide.score(chunk, ids, table, mine.panels, zero, mine.picks, zero, clusters)
+            wide.score(chunk, ids, table, panels, zero, picks[:clusters], panels.scores)
             rank_scores(mine, clusters)
             known = wide.errors(table)
         elif len(table.singles):
             known = single.score_and_rank(chunk, ids, table, mine, clusters, upcoming)
         else:
-            narrow.pack(chunk, ids, np.int64(PANEL), table, mine.panels)
-            narrow.score(table, mine.panels, zero, mine.picks, zero, clusters, chunk, upcoming)
-            rank_scores(mine, clusters)
-            known = narrow.errors(table, mine.panels, zero)
-            doubt = narrow.doubt(table, mine.panels, zero)
-        settle(chunk, table, shared, mine, ids[: stop - first], clusters, known, doubt)
+            narrow.pack(chunk, ids, np.int64(PANEL), table, panels)
+            known, doubt = narrow.errors(table, panels, zero), narrow.doubt(table, panels, zero)
+            if clusters >= _SIFT_FROM and may_sift(table, mine):
+                left, is_sifted = _sift(chunk, table, mine, clusters, known, upcoming), True
+                note_sifted(mine, stop - first, clusters, left)
+            else:
+                narrow.score(table, panels, zero, picks[:clusters], panels.scores, chunk, upcoming)
+                rank_scores(mine, clusters)
+        settle(chunk, table, shared, mine, ids[: stop - first], left, known, doubt)
+        if is_sifted:
+            for q in range(min(left + 1, clusters)):
+                picks[q] = lowest + q
         if len(shared.lower):
             for r in range(stop - first):
                 shared.upper[ids[r]], shared.lower[ids[r]] = mine.lanes[0, r], mine.lanes[1, r]

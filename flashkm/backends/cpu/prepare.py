@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from flashkm.backends.cpu.coarse import keep_centroids
 from flashkm.backends.cpu.exact import distance
 from flashkm.backends.cpu.jit import kernel
 from flashkm.backends.cpu.narrow import pack
@@ -20,7 +21,10 @@ def fill_table(
         for r in range(HALF):
             ids[r] = min(first + r, stop - 1)
         pack(chunk, ids, np.int64(HALF), table, panels)
-        for r in range(min(HALF, stop - first)):
+        count = min(HALF, stop - first)
+        if len(table.coarse.codes):
+            keep_centroids(table, panels, first, count)
+        for r in range(count):
             j = first + r
             for pair in range(table.codes.shape[1]):
                 table.codes[j, pair] = panels.codes[0, pair, r]

@@ -20,17 +20,26 @@ import numpy as np
 from flashkm.backends.contract import Frame
 from flashkm.backends.cpu.jit import inline
 from flashkm.backends.cpu.rows import padded
-from flashkm.backends.cpu.simd import fma, sqrt, where
+from flashkm.backends.cpu.simd import fma, load, minimum, sqrt, where
 
 PANEL = 32  # rows scored together
 HALF = 16  # rows in the registers at once
 WIDTH = 6  # the most centroids in the registers at once
+BLOCK = 32  # words of four int8 whose products are added up in int16
 
 SHORTEST = 2.0**-40  # below this length, a vector's error no longer shrinks with it
 LONGEST = 2.0**60  # a longer vector, or NaN, is rounded to zero and given the error UNBOUNDED
 UNBOUNDED = 2.0**100
 SLACK = 2.0**-19  # covers the float32 rounding of the bounds, and float64 that of the truth
 _RADIUS = 2.0**40  # the frame's radius in screen units: float32 squares have room on both sides
+
+
+class Coarse(NamedTuple):
+    """Vectors in int8. For centroids, `steps` and `slack` are times -2."""
+
+    codes: np.ndarray  # int32, four each: (K, quads + blocks), or (PANEL / HALF, quads, HALF)
+    steps: np.ndarray  # float32, the size of one unit of a code
+    slack: np.ndarray  # float32
 
 
 class Table(NamedTuple):
@@ -41,6 +50,7 @@ class Table(NamedTuple):
     steps: np.ndarray  # (K,) float32, -2 times the size of one unit of a code
     squares: np.ndarray  # (K,) float32, the rounded centroid's squared length
     singles: np.ndarray  # (K, d + 1) float32: -2 times each, then its squared length; or no rows
+    coarse: Coarse  # of no rows where it would not pay
     longest: np.ndarray  # (1,) float32, the largest of `squares`
     drift: np.ndarray  # (K,) float32, at least how far each moved
     pivot: np.ndarray  # (d padded,) float64, times `scale`
@@ -56,12 +66,13 @@ class Panels(NamedTuple):
     steps: np.ndarray  # (rows,) float32
     squares: np.ndarray  # (rows,) float32
     error: np.ndarray  # (rows,) float32, the part of the bound that does not grow with D
+    coarse: Coarse  # of one panel
     centred: np.ndarray  # (HALF, 2 * pairs) float32
     partial: np.ndarray  # (HALF, 8) float32, each centred row's squared length in lanes
     singles: np.ndarray  # (d padded, HALF) float32
     wide: np.ndarray  # (d, HALF) float64
     row: np.ndarray  # (d padded,) float64
-    scores: np.ndarray  # (centroids + WIDTH, PANEL) float32
+    scores: np.ndarray  # (centroids + PANEL + 2 * WIDTH, PANEL) float32
 
 
 def aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
@@ -76,6 +87,19 @@ def uses_singles(clusters: int, dim: int) -> bool:
     return dim <= 16 or (clusters <= 12 and dim <= 256)
 
 
+def uses_coarse(clusters: int, dim: int) -> bool:
+    """Whether ruling centroids out in int8 can repay a second rounding. Its sums limit d."""
+    return clusters >= 128 and 48 <= dim <= 2**15
+
+
+def _quads(dim: int) -> int:
+    return padded(dim) // 4
+
+
+def _new_coarse(shape: tuple[int, ...], count: int) -> Coarse:
+    return Coarse(aligned(shape, np.int32), *np.zeros((2, count), np.float32))
+
+
 def new_table(clusters: int, dim: int, frame: Frame) -> Table:
     scale = 2.0 ** min(math.floor(math.log2(_RADIUS / frame.radius)), 500)
     pivot = aligned((padded(dim),), np.float64)
@@ -84,12 +108,14 @@ def new_table(clusters: int, dim: int, frame: Frame) -> Table:
     with np.errstate(over="ignore"):
         single[:] = pivot
     is_single = 2.0**-100 < scale < 2.0**100 and (single == pivot).all()
+    coarse, quads = clusters * uses_coarse(clusters, dim), _quads(dim)
     return Table(
         np.zeros((clusters, dim)),
         np.zeros((clusters, (dim + 1) // 2), np.int32),
         np.zeros(clusters, np.float32),
         np.zeros(clusters, np.float32),
         np.zeros((clusters * uses_singles(clusters, dim), dim + 1), np.float32),
+        _new_coarse((coarse, quads + -(-quads // BLOCK)), coarse),
         np.zeros(1, np.float32),
         np.zeros(clusters, np.float32),
         pivot,
@@ -106,17 +132,19 @@ def new_panels(rows: int, dim: int, clusters: int) -> Panels:
         np.zeros(rows, np.float32),
         np.zeros(rows, np.float32),
         np.zeros(rows, np.float32),
+        _new_coarse((PANEL // HALF, _quads(dim), HALF), PANEL),
         aligned((HALF, 2 * pairs), np.float32),
         aligned((HALF, 8), np.float32),
         aligned((2 * pairs, HALF), np.float32),
         np.empty((dim, HALF)),
         np.zeros(padded(dim) + 8),
-        aligned((clusters + WIDTH, PANEL), np.float32),
+        aligned((clusters + PANEL + 2 * WIDTH, PANEL), np.float32),
     )
 
 
 def panel_bytes(rows: int, dim: int, clusters: int) -> int:
-    return (2 * rows + 17 * HALF) * padded(dim, 16) + 12 * rows + 4 * PANEL * (clusters + 2 * WIDTH)
+    scores = 4 * PANEL * (clusters + PANEL + 4 * WIDTH)
+    return (2 * rows + 19 * HALF) * padded(dim, 16) + 12 * rows + scores
 
 
 @inline
@@ -130,6 +158,15 @@ def upper(scores: Any, known: Any) -> Any:
     arithmetic, absolute, relative = known
     bound = fma(sqrt(scores + arithmetic), np.float32(1) + relative, absolute)
     return where(scores < LONGEST**2, bound, UNBOUNDED)
+
+
+@inline
+def reach_of(panels: Panels, count: int, known: Any) -> Any:
+    """At least each row's distance to its nearest centroid, from the first `count` scores."""
+    best = load(panels.scores, 0, PANEL)
+    for q in range(1, count):
+        best = minimum(load(panels.scores, q * PANEL, PANEL), best)
+    return upper(best, known)
 
 
 @inline

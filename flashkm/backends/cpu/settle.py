@@ -7,7 +7,7 @@ import numpy as np
 from flashkm.backends.contract import Groups, Tally
 from flashkm.backends.cpu.exact import distance
 from flashkm.backends.cpu.jit import inline, step
-from flashkm.backends.cpu.machine import fetch_add, lowest_bit
+from flashkm.backends.cpu.machine import fetch_add, lowest_bit, multiplies_bytes
 from flashkm.backends.cpu.rows import Chunk, read_row
 from flashkm.backends.cpu.screen import (
     HALF,
@@ -26,8 +26,9 @@ from flashkm.backends.cpu.simd import bits, full, load, maximum, minimum, store,
 RUN = 2048  # the most rows that a thread claims at once, unless one tile is longer
 UP, DOWN = np.float32(1 + 2.0**-20), np.float32(1 - 2.0**-20)  # round a bound outward
 _MOVED, _COMPUTED, _RECHECKED, _INVALID = map(int, Tally)
-_PENDING, _WIDE = len(Tally), len(Tally) + 1  # a thread's further counters
+_PENDING, _WIDE, _UNSIFTED = range(len(Tally), len(Tally) + 3)  # a thread's further counters
 _WIDE_PANELS = 64  # scored in float64 after one that defeats the screen, before it is tried again
+_UNSIFTED_PANELS = 32  # the same for the coarse screen
 
 
 class Pass(NamedTuple):
@@ -54,6 +55,7 @@ class Scratch(NamedTuple):
     ids: np.ndarray  # the rows at hand
     picks: np.ndarray  # the centroids at hand
     margins: np.ndarray  # the new margin of each pick
+    reach: np.ndarray  # of each row at hand: at least its distance to the nearest centroid
     lanes: np.ndarray  # (3, PANEL) float32: a panel's upper bounds, lower bounds and score limits
     labels: np.ndarray  # (2, PANEL) int32: a panel's new labels, and its old
     moves: np.ndarray  # not yet listed in the pass's
@@ -66,7 +68,8 @@ def new_scratch(tile: int, dim: int, clusters: int) -> Scratch:
         new_panels(tile, dim, clusters),
         np.zeros(rows, np.int32),
         np.zeros(clusters + WIDTH, np.int32),
-        np.zeros(clusters, np.float32),
+        np.zeros(clusters + 8, np.float32),
+        np.zeros(tile, np.float32),
         np.zeros((3, PANEL), np.float32),
         np.zeros((2, PANEL), np.int32),
         np.zeros((rows, 3), np.int32),
@@ -75,13 +78,28 @@ def new_scratch(tile: int, dim: int, clusters: int) -> Scratch:
 
 
 def scratch_bytes(tile: int, dim: int, clusters: int) -> int:
-    return panel_bytes(tile, dim, clusters) + 16 * max(RUN, tile) + 8 * clusters + 4096
+    return panel_bytes(tile, dim, clusters) + 20 * max(RUN, tile) + 8 * clusters + 4096
 
 
 @inline
 def is_wide(mine: Scratch) -> bool:
     """Whether the next panel goes to the float64 screen."""
     return mine.counts[_WIDE] > 0
+
+
+@inline
+def may_sift(table: Table, mine: Scratch) -> bool:
+    """Whether the next panel goes through the coarse screen first."""
+    mine.counts[_UNSIFTED] -= 1
+    return multiplies_bytes() and len(table.coarse.codes) > 0 and mine.counts[_UNSIFTED] < 0
+
+
+@inline
+def note_sifted(mine: Scratch, rows: int, sifted: int, left: int) -> None:
+    """Count the centroids that the coarse screen ruled out, and rest it if they were too few."""
+    mine.counts[_COMPUTED] += rows * (sifted - left)
+    if 5 * left > 2 * sifted:
+        mine.counts[_UNSIFTED] = _UNSIFTED_PANELS
 
 
 @inline

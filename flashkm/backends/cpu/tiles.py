@@ -1,15 +1,15 @@
 """A pass in which each tile of rows meets the centroids that its margins let through."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from flashkm.backends.cpu import narrow, wide
+from flashkm.backends.cpu import coarse, narrow, wide
 from flashkm.backends.cpu.jit import inline, kernel, step
-from flashkm.backends.cpu.machine import fetch_add, lowest_bit, prefetch
+from flashkm.backends.cpu.machine import fetch_add, prefetch
+from flashkm.backends.cpu.margins import decay, measure
 from flashkm.backends.cpu.rows import Chunk
-from flashkm.backends.cpu.screen import PANEL, Table, lower, upper
+from flashkm.backends.cpu.screen import PANEL, Table, reach_of
 from flashkm.backends.cpu.settle import (
     DOWN,
     UP,
@@ -18,34 +18,16 @@ from flashkm.backends.cpu.settle import (
     finish,
     is_wide,
     list_moves,
+    may_sift,
+    note_sifted,
     rank_scores,
     settle,
 )
-from flashkm.backends.cpu.simd import bits, convert, full, least, load, minimum, store, view
+from flashkm.backends.cpu.simd import full, greatest, load, minimum, store, view
 from flashkm.backends.cpu.spans import spans
 
 _CURRENT = 0x7F00  # a margin above any real one: marks the centroids that a tile's rows are in
-
-
-def _decayer(lanes: int) -> Callable[..., Any]:
-    @inline
-    def decay(margins: Any, drift: Any, growth: Any, j: int, picks: Any, count: int) -> int:
-        """Shrink some margins from `j` on, and append the centroids whose margin is gone."""
-        old = view(convert(load(margins, j, lanes), np.uint32) << 16, np.float32)
-        new = old * DOWN - load(drift, j, lanes) - growth
-        gone = minimum(old, new) <= 0.0
-        store(margins, j, convert(view(new, np.uint32) >> 16, np.uint16))
-        failed = bits(gone)
-        while failed:
-            picks[count] = j + lowest_bit(failed)
-            count += 1
-            failed &= failed - 1
-        return count
-
-    return decay
-
-
-_decay_many, _decay_one = _decayer(32), _decayer(1)
+_SIFT_FROM = 32  # centroids
 
 
 @inline
@@ -58,13 +40,18 @@ def _score(
     stop: int,
     in_float64: bool,
     upcoming: np.ndarray,
-) -> Any:
-    """Score the panel at `first` against `picks[start:stop]`, and return what is known of that."""
+) -> None:
+    """Score the panel at `first` against `picks[start:stop]`."""
+    picks, out = mine.picks[start:stop], mine.panels.scores[start:]
     if in_float64:
-        wide.score(chunk, mine.ids, table, mine.panels, first, mine.picks, start, stop)
-        return wide.errors(table)
-    narrow.score(table, mine.panels, first, mine.picks, start, stop, chunk, upcoming)
-    return narrow.errors(table, mine.panels, first)
+        wide.score(chunk, mine.ids, table, mine.panels, first, picks, out)
+    else:
+        narrow.score(table, mine.panels, first, picks, out, chunk, upcoming)
+
+
+@inline
+def _known(table: Table, mine: Scratch, first: int, in_float64: bool) -> Any:
+    return wide.errors(table) if in_float64 else narrow.errors(table, mine.panels, first)
 
 
 @step
@@ -92,38 +79,39 @@ def _label_tile(chunk: Chunk, table: Table, shared: Pass, mine: Scratch, start: 
 
     growth = np.float32(-np.inf)
     for first in range(0, rows, PANEL):
-        known = _score(chunk, table, mine, first, zero, current, in_float64, upcoming[:0])
-        best = load(panels.scores, 0, PANEL)
-        for q in range(1, current):
-            best = minimum(load(panels.scores, q * PANEL, PANEL), best)
-        store(mine.lanes, 0, upper(best, known))
+        _score(chunk, table, mine, first, zero, current, in_float64, upcoming[:0])
+        reach = reach_of(panels, current, _known(table, mine, first, in_float64))
+        store(mine.reach, first, reach)
         for r in range(PANEL):
-            growth = max(growth, mine.lanes[0, r] * UP - own[ids[first + r]] * DOWN)
+            mine.lanes[0, r] = own[ids[first + r]]
+        growth = max(growth, greatest(reach * UP - load(mine.lanes, 0, PANEL) * DOWN))
 
-    count, whole = current, len(margins) & -32
-    for j in range(0, whole, 32):
-        count = _decay_many(margins, table.drift, growth, j, picks, count)
-    for j in range(whole, len(margins)):
-        count = _decay_one(margins, table.drift, growth, j, picks, count)
+    count = decay(margins, table.drift, growth, picks, current)
 
     kept = current if padded == PANEL else zero  # a lone panel's scores are still there
     for q in range(count):
         mine.margins[q] = np.inf
     for first in range(0, rows, PANEL):
-        stop = min(first + PANEL, rows)
-        known = _score(chunk, table, mine, first, kept, count, in_float64, upcoming)
-        rank_scores(mine, count)
+        stop, left = min(first + PANEL, rows), count
+        known, reach = _known(table, mine, first, in_float64), load(mine.reach, first, PANEL)
+        fetch = upcoming
+        if count - current >= _SIFT_FROM and not in_float64 and may_sift(table, mine):
+            coarse.pack(panels, first, np.int64(PANEL))
+            others, out = picks[current:count], panels.scores[current:]
+            coarse.score(table, panels, first, others, out, chunk, upcoming)
+            left, fetch = measure(mine, current, count, known, reach, True), upcoming[:0]
+            note_sifted(mine, stop - first, count - current, left - current)
+        _score(chunk, table, mine, first, kept, left, in_float64, fetch)
+        rank_scores(mine, left)
         doubt = (
             full(PANEL, np.float32(np.inf)) if in_float64 else narrow.doubt(table, panels, first)
         )
-        settle(chunk, table, shared, mine, ids[first:stop], count, known, doubt)
+        settle(chunk, table, shared, mine, ids[first:stop], left, known, doubt)
+        reach = minimum(load(mine.lanes, 0, PANEL), reach)
+        store(mine.lanes, 0, reach)
         for r in range(stop - first):
             own[ids[first + r]] = mine.lanes[0, r]
-        arithmetic, absolute, relative = known
-        beyond_own = (arithmetic, absolute + load(mine.lanes, 0, PANEL), relative)
-        for q in range(count):
-            margin = least(lower(load(panels.scores, q * PANEL, PANEL), beyond_own))
-            mine.margins[q] = min(margin, mine.margins[q])
+        measure(mine, zero, left, known, reach, False)
     for q in range(count):
         margins[picks[q]] = max(view(mine.margins[q], np.int32) >> 16, 0)
 

@@ -21,8 +21,7 @@ def score(
     panels: Panels,
     first: int,
     picks: np.ndarray,
-    start: int,
-    stop: int,
+    out: np.ndarray,
 ) -> None:
     """As `narrow.score`, for the rows `ids[first:]`."""
     for half in range(0, PANEL, HALF):
@@ -30,7 +29,7 @@ def score(
             read_row(chunk, np.int64(ids[first + half + r]), panels.row)
             for f in range(chunk.dim):
                 panels.wide[f, r] = panels.row[f]
-        for q in range(start, stop, 2):
+        for q in range(0, len(picks), 2):
             c0, c1 = table.centroids[picks[q]], table.centroids[picks[q + 1]]
             s0 = s1 = full(HALF, 0.0)
             for f in range(chunk.dim):
@@ -41,7 +40,7 @@ def score(
             for sums in (s0, s1):
                 scaled = sums * scale * scale
                 capped = where(scaled < LONGEST**2, scaled, LONGEST**2)
-                store(panels.scores, at, convert(capped, np.float32))
+                store(out, at, convert(capped, np.float32))
                 at += PANEL
 
 
