@@ -5,14 +5,16 @@ before the next part is read. All parts share one format for their sums, and dra
 position in the whole batch, so the cut changes nothing.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from flashkm.backends.contract import Array, Backend
 from flashkm.backends.cpu.threads import default_threads, run_ranges
+from flashkm.bounds import Bounds
 from flashkm.draws import Key
 from flashkm.geometry import pivot_bytes, pivot_of
 from flashkm.lloyd import Problems, Run, lloyd
@@ -32,6 +34,7 @@ from flashkm.survey import MAX_VALUE, Range, Survey, refuse_values, scales_of, w
 
 _CPU_PART_BYTES = 2**25  # about what the cache holds from one iteration to the next
 _GPU_PART_BYTES = 2**32
+_LONE_WORK = 2**26  # multiply-adds in a full pass, from which a problem repays its own calls
 _OBJECTS = 2**17  # bytes for Python's own objects and for small arrays
 
 
@@ -75,14 +78,12 @@ class Solver:
             np.zeros(len(batch), np.int64),
         )
         for first, last in self._parts(rows, batch, settings, budget):
-            span = slice(*batch.rows[[first, last]].tolist())
-            own = slice(*batch.centroids[[first, last]].tolist())
+            span, own = batch.spans(first, last)
             part, rest, threads = batch.part(first, last), budget.rest(), self._resources.n_threads
             loaded = Rows(
                 held(source.slice(span.start, span.stop), rest, threads),
                 None if rows.weights is None else rows.weights[span],
                 rows.cosine,
-                part if len(part) > 1 else None,  # a lone problem can use tiles
             )
             if given is None:
                 seeding = BatchSeeding(loaded, part, str(settings.init), span.start, own.start)
@@ -91,11 +92,19 @@ class Solver:
                 starts = [seeding.start(key, rest, threads) for key in keys]
             else:
                 starts = [given[own]]
-            out = None if labels is None else labels[span]
-            best = fit.part(slice(first, last), own)
-            self._solve(rows, loaded, part, settings, starts, best, out, rest)
-            if out is not None:
-                out += own.start
+            results = fit.part(slice(first, last), own)
+            for low, high in self._sets(loaded.source, part):
+                some, (inner, mine) = part.part(low, high), part.spans(low, high)
+                taken = replace(
+                    loaded.slice(inner.start, inner.stop), batch=some if len(some) > 1 else None
+                )
+                out = None if labels is None else labels[span][inner]
+                best = results.part(slice(low, high), mine)
+                seeds = [start[mine] for start in starts]
+                self._solve(rows, taken, some, settings, seeds, best, out, rest.rest())
+                if out is not None:
+                    out += own.start + mine.start
+                del taken, seeds
             del loaded, starts  # before the next part takes their memory
         return fit
 
@@ -114,6 +123,17 @@ class Solver:
         if isinstance(settings.init, str):
             needed += BatchSeeding(rows, batch, settings.init).sample_bytes()
         return parts_within((hot, part_bytes(self.backend, budget)), (needed, budget.left // 2))
+
+    def _sets(self, source: Source, batch: Batch) -> Iterator[tuple[int, int]]:
+        """The problems that iterate together. Only a lone one can use tiles."""
+        least = _LONE_WORK if self.backend.name == "cpu" else np.inf
+        alone = batch.sizes * batch.clusters * source.dim >= least
+        for p in np.flatnonzero(alone):
+            own = source.slice(*batch.rows[p : p + 2].tolist())
+            plan = Bounds(self._resources.algorithm, self.backend, own, int(batch.clusters[p]))
+            alone[p] = plan.tile > 0
+        cuts = np.flatnonzero(alone[:-1] | alone[1:]) + 1
+        return itertools.pairwise([0, *cuts.tolist(), len(batch)])
 
     def _solve(
         self,

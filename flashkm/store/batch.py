@@ -64,6 +64,11 @@ class Batch:
         rows, centroids = self.rows[first : last + 1], self.centroids[first : last + 1]
         return Batch(rows - rows[0], centroids - centroids[0])
 
+    def spans(self, first: int, last: int) -> tuple[slice, slice]:
+        """The rows and the centroids of the problems from `first` to `last`."""
+        rows, centroids = self.rows[[first, last]], self.centroids[[first, last]]
+        return slice(*rows.tolist()), slice(*centroids.tolist())
+
     def totals(self, values: np.ndarray) -> np.ndarray:
         """From a value for each centroid, the sum for each problem."""
         return np.add.reduceat(values, self.centroids[:-1])

@@ -87,6 +87,23 @@ def test_one_seed_gives_one_answer_however_the_batch_is_cut(init, weighted):
     assert (other.centroids != whole.centroids).any()
 
 
+def test_problems_that_gain_from_tiles_iterate_alone_to_the_same_answer(monkeypatch):
+    x, solve, sets = unlike_problems(3, 600, 4), Solver._solve, []
+    options = {"algorithm": "elkan", "n_init": 2, "random_state": 0, "device": "cpu"}
+    options["sample_weight"] = np.random.default_rng(0).random(x.shape[:2])
+
+    def counted(self, whole, rows, batch, *others):
+        sets.append(len(batch))
+        solve(self, whole, rows, batch, *others)
+
+    monkeypatch.setattr(Solver, "_solve", counted)
+    together = batched_kmeans(x, 6, **options)
+    monkeypatch.setattr("flashkm.batches._LONE_WORK", x[0].size * 6)
+    assert_same(batched_kmeans(x, 6, **options), together)
+    assert_same(batched_kmeans(x, 6, **options | {"algorithm": "hamerly"}), together)
+    assert sets == [3, 1, 1, 1, 3]
+
+
 def test_devices_agree(engine):
     x = unlike_problems()
     assert_same(*(batched_kmeans(x, 4, random_state=0, device=name) for name in ("cpu", engine)))
