@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 from flashkm.backends.cuda import catalog, discover, signature
 from flashkm.backends.cuda.backend import CudaBackend
-from flashkm.backends.cuda.cupy_device import Memory, pack_arguments
+from flashkm.backends.cuda.cupy_device import CupyDevice, Memory, pack_arguments
 from flashkm.errors import DeviceError
 
 
@@ -71,6 +72,79 @@ def test_views_of_memory_match_numpys():
         assert view.address - 1024 == expected.ctypes.data - theirs.ctypes.data
     with pytest.raises(ValueError, match="cannot view"):
         ours.reshape((5, 5))
+
+
+@pytest.fixture
+def driverless():
+    """A `CupyDevice` over the installed CuPy, which checks a call's arguments and then fails."""
+    if discover._driver_has_a_card():
+        pytest.skip("a card would run these calls on made-up addresses")
+    import cupy
+
+    device = CupyDevice.__new__(CupyDevice)
+    vars(device).update(index=0, _cupy=cupy, _runtime=cupy.cuda.runtime, _modules={})
+    device._current = nullcontext
+    return device
+
+
+@pytest.mark.filterwarnings("ignore:Exception ignored in.*Stream.__del__")  # one that was not made
+def test_each_method_gets_through_cupy_to_the_missing_driver(driverless):
+    device, cuda = driverless, driverless._cupy.cuda
+    stream, anywhere, array = cuda.Stream.null, nullcontext(), np.zeros(8)
+    event = cuda.Event.__new__(cuda.Event)
+    event.ptr = 0
+    on_a_card = SimpleNamespace(__dlpack_device__=lambda: (2, 0))
+    for method, *arguments in [
+        (CupyDevice, 0),
+        (device.free_bytes,),
+        (device.empty, anywhere, (2, 3), "f4"),
+        (device._unpin, array),
+        (device.adopt, anywhere, on_a_card, True),
+        (device.stream,),
+        (device.record, stream),
+        (device.wait, stream, event),
+        (device.synchronize, event),
+        (device.copy, stream, memory(), memory()),
+        (device.fill, stream, memory(), 0),
+        *((device.compile, catalog.source_of(k), k) for k in ("commit", catalog.find_closer(True))),
+    ]:
+        with pytest.raises(
+            cuda.runtime.CUDARuntimeError, match=r"InsufficientDriver|NoDevice|Stub"
+        ):
+            method(*arguments)
+    for method, *arguments in [(device.pinned, (2, 3), "f4"), (device.pin, array)]:
+        with pytest.raises(MemoryError, match="cannot pin"):
+            method(*arguments)
+
+
+def test_the_host_writes_through_cupys_pinned_pointer(driverless):
+    array = np.zeros((6, 4), "f4")
+    block = SimpleNamespace(ptr=array.ctypes.data, size=array.nbytes)
+    pointer = driverless._cupy.cuda.PinnedMemoryPointer(block, 0)
+    driverless.host(Memory(pointer, pointer.ptr, array.shape, array.dtype, None)[2:3])[:] = 7
+    assert array.sum(axis=1).tolist() == [0, 0, 28, 0, 0, 0]
+
+
+def test_a_kernel_is_launched_as_cupys_raw_kernel_expects(driverless):
+    calls = []
+
+    class Function:
+        shared_size_bytes = 1000
+
+        def __call__(self, *arguments, **options):
+            calls.append((self.max_dynamic_shared_size_bytes, *arguments, options))
+
+    driverless._function = lambda *_: Function()
+    driverless.properties = SimpleNamespace(shared_bytes=65536)
+    kernel = driverless.compile(catalog.source_of("scan_bins"), "scan_bins")
+    kernel(nullcontext(), (1,), (256,), [np.int32(7), memory()], 16)
+    [(limit, grid, block, packed, options)] = calls
+    assert (limit, grid, block, packed) == (64536, (1,), (256,), (7, 1024))
+    cupy = driverless._cupy
+    assert {"shared_size_bytes", "max_dynamic_shared_size_bytes"} < set(dir(cupy.RawKernel))
+    function = cupy.cuda.function.Function.__new__(cupy.cuda.function.Function)
+    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):  # once it has packed the arguments
+        function(grid, block, packed, stream=cupy.cuda.Stream.null, **options)
 
 
 def driver(monkeypatch, status):

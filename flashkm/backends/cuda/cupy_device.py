@@ -197,7 +197,9 @@ class CupyDevice:
     def compile(self, source: str, name: str) -> Kernel:
         parameters = signature.parameters(source, name)
         function = self._function(source, name)
-        allowed = 0  # dynamic shared bytes; the default depends on the kernel's static ones
+        with self._current():  # CuPy shares a function among callers, so none may lower its limit
+            room = self.properties.shared_bytes - function.shared_size_bytes
+            function.max_dynamic_shared_size_bytes = room
 
         def launch(
             stream: Stream,
@@ -206,13 +208,10 @@ class CupyDevice:
             args: Sequence[Buffer | np.generic | None],
             shared_bytes: int = 0,
         ) -> None:
-            nonlocal allowed
             if min(*grid, *block) < 1:  # CuPy would make it 1
                 raise ValueError(f"{name}: the grid {grid} or the block {block} is empty")
             packed = pack_arguments(name, parameters, args, self.index)
             with self._current(), stream:
-                if shared_bytes > allowed:
-                    function.max_dynamic_shared_size_bytes = allowed = shared_bytes
                 function(grid, block, packed, shared_mem=shared_bytes)
 
         return launch
