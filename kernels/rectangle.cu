@@ -14,8 +14,6 @@
 #include "tensor.cuh"
 #endif
 
-constexpr float MAX_REACH = 1e14f;  // its square is small beside FAR
-
 // Elkan's test. Lists the centroids whose margins are used up, a segment at a time. A thread looks
 // at 32 margins at once, and keeps as bits the picks that the segment has no room for.
 //
@@ -93,26 +91,6 @@ struct Picker {
   }
 };
 
-// What is subtracted from a row's scores, and their error once it is added back.
-struct Baseline {
-  float offset, reach;
-  Error error;
-
-  // Against all centroids the offset only keeps the scores positive. In a tile it is the score
-  // beyond which a centroid is certainly farther than `own`.
-  template <class Engine, bool TILES>
-  static FK_DEVICE Baseline of(const Operands& in, int row, const float* own) {
-    Error error = Engine::error(in, in.facts[row]);
-    const float rounding = Engine::accumulation(in) + PACKING + OUTWARD;
-    const float reach = TILES ? (own[row] + error.residual) / (1 - error.relative) : 0;
-    const float offset = TILES ? (reach * reach + error.square) / (1 - rounding) * (1 + OUTWARD)
-                               : -2 * error.square;
-    if (!(reach < MAX_REACH)) return {-FAR, infinity(), {0, 0, infinity()}};
-    error.square += rounding * fabsf(offset);
-    return {offset, reach, error};
-  }
-};
-
 // Sweeps the listed centroids and adds what the row's holders found to its `nearest`.
 template <class Engine, class Ranking>
 FK_DEVICE void rank_segment(const Operands& in, const Board& board, int count, const float* reaches,
@@ -160,17 +138,6 @@ struct Task {
     return {item, start, min(size, total - start), 0};
   }
 };
-
-// Completes the board for `count` centroids: those already listed, or those from `first` on.
-template <class Engine, bool TILES>
-FK_DEVICE void list_centroids(const Operands& in, Board& board, int first, int count) {
-  const int padded = (count + Engine::PANEL - 1) / Engine::PANEL * Engine::PANEL;
-  for (int i = thread_index(); i < padded; i += TILE) {
-    const int j = i >= count ? 0 : TILES ? board.picks[i] : first + i;
-    board.picks[i] = j;
-    board.norms[i] = i >= count ? FAR : Engine::centroid_norm(in, j);
-  }
-}
 
 // Stores the margins that these rows gave. The mark stays until the tile's last rows have been.
 template <class Engine>
@@ -229,7 +196,9 @@ rectangle(OPERANDS_PARAMETERS, GROUPS_PARAMETERS, const int* list, const int* li
   const Operands in = OPERANDS_ARGUMENTS;
   auto& stage = dynamic_shared<typename Engine::Stage>();
   const auto total = [&] { return list_count ? *list_count : n; };
-  const auto baseline = [&](int t) { return Baseline::of<Engine, TILES>(in, board.rows[t], own); };
+  const auto baseline = [&](int t) {
+    return Baseline::of<Engine, TILES>(in, board.rows[t], TILES ? own[board.rows[t]] : 0);
+  };
   const auto line = [&] { return margins + Offset(task.item) * k; };
   const auto real = [&] { return min(TILE, task.rows - task.done); };
   const auto take_task = [&](int drawn) {

@@ -6,7 +6,8 @@ probability that its cost has kept. That rejection step leaves the textbook's di
 """
 
 import math
-from contextlib import ExitStack, closing
+from contextlib import closing
+from typing import Protocol
 
 import numpy as np
 
@@ -17,8 +18,7 @@ from flashkm.backends.sparse import SparseBackend
 from flashkm.draws import Key, in_proportion
 from flashkm.errors import InputError
 from flashkm.geometry import values_of
-from flashkm.seeding.sample import masses_of
-from flashkm.seeding.shortlist import open_shortlist
+from flashkm.seeding.sample import fill_masses
 from flashkm.sources import Source, SparseSource
 from flashkm.store import Budget, Demand, Rows, open_store
 from flashkm.store.host import least_bytes
@@ -60,6 +60,79 @@ def greedy_bytes(rows: Rows, clusters: int) -> tuple[int, int]:
     return least_bytes(rows, demand) + 8 * clusters, arrays
 
 
+class Greedy(Protocol):
+    """The seeds so far, and each row's distance to the nearest."""
+
+    def begin(self, key: Key) -> bool:
+        """Draw the first seed, unless no row has any weight."""
+
+    def advance(self, found: int, count: int, key: Key, accept: Key) -> int:
+        """Add to the `found` seeds from `count` proposals, and say how many.
+
+        That is none only if every row with any weight lies on a seed.
+        """
+
+    def seeds(self, found: int) -> np.ndarray: ...
+
+    def close(self) -> None: ...
+
+
+class HostGreedy:
+    def __init__(
+        self,
+        cpu: CpuBackend,
+        rows: Rows,
+        frame: Frame,
+        budget: Budget,
+        most: int,
+        clusters: int,
+        trials: int,
+        capacity: int,
+    ) -> None:
+        self._cpu, self._rows, self._frame, self._trials = cpu, rows, frame, trials
+        self._store = open_store(cpu, rows, _demand(rows.source, most), budget)
+        self._weights, self._nearest, self._running = budget.array((3, rows.source.rows), "f8")
+        columns = (budget.array((capacity,), dtype) for dtype in _PAIR_DTYPES)
+        self._pairs = Pairs(np.zeros(1, np.int64), *columns)
+        self._seeds = np.empty(clusters, np.int64)
+
+    def begin(self, key: Key) -> bool:
+        fill_masses(self._rows, self._weights)
+        if not np.cumsum(self._weights, out=self._running)[-1]:
+            return False
+        self._seeds[:1] = in_proportion(self._running, key.uniform(np.arange(1)))
+        first = values_of(self._rows.source.take(self._seeds[:1]), self._rows.cosine)
+        for block in self._store.blocks(writes=False):
+            self._nearest[block.start : block.stop] = self._cpu.distances(block.chunk, first, None)
+        return True
+
+    def advance(self, found: int, count: int, key: Key, accept: Key) -> int:
+        weights, nearest, running, pairs = self._weights, self._nearest, self._running, self._pairs
+        mass = np.cumsum(np.multiply(weights, nearest, out=running), out=running)[-1]
+        if not mass:
+            return 0
+        proposed = in_proportion(running, key.uniform(np.arange(count)))
+        cutoffs = nearest[proposed] * accept.uniform(np.arange(count))
+        while True:
+            table, pairs.listed[0] = _table(self._cpu, self._rows, proposed, self._frame), 0
+            for block in self._store.blocks(writes=False):
+                self._cpu.find_closer(block.chunk, block.start, table, nearest, pairs)
+            del table  # the budget holds one
+            if pairs.listed[0] <= len(pairs.rows):
+                break
+            proposed = proposed[: max(self._trials, len(proposed) // 2)]
+        starts, seeds = np.zeros(len(proposed) + 2, np.int64), self._seeds[found:]
+        cutoffs[0] = 0  # the first is always accepted, even if its cost is subnormal
+        arguments = pairs, proposed, cutoffs, self._trials, weights, mass, nearest, starts, seeds
+        return int(choose(*arguments))
+
+    def seeds(self, found: int) -> np.ndarray:
+        return self._seeds[:found]
+
+    def close(self) -> None:
+        self._store.close()
+
+
 def greedy_seeds(
     rows: Rows,
     clusters: int,
@@ -72,7 +145,7 @@ def greedy_seeds(
 ) -> np.ndarray:
     """The ids of `clusters` distinct rows, or of all the distinct rows if they are fewer.
 
-    A GPU `backend` takes most of the search off the CPU. The seeds are the same.
+    A GPU `backend` does the work if it has room. The seeds are the same.
     """
     source, trials = rows.source, trials or _trials(clusters)
     cpu = (SparseBackend if isinstance(source, SparseSource) else CpuBackend)(threads)
@@ -81,49 +154,16 @@ def greedy_seeds(
             f'k-means++ takes fewer than 2**31 rows; use "k-means||" for {source.name}'
         )
     most, capacity = _proposals(clusters, trials), _capacity(source.rows, trials)
-    budget = budget.rest()
-    with ExitStack() as stack:
-        store = stack.enter_context(closing(open_store(cpu, rows, _demand(source, most), budget)))
-        weights, nearest, running = budget.array((3, source.rows), np.float64)
-        pairs = Pairs(np.zeros(1, np.int64), *(budget.array((capacity,), t) for t in _PAIR_DTYPES))
-        for start, masses in masses_of(rows):
-            weights[start : start + len(masses)] = masses
-        if not np.cumsum(weights, out=running)[-1]:
-            return np.empty(0, np.int64)
+    arguments = rows, frame, budget.rest(), most, clusters, trials, capacity
+    greedy: Greedy | None = None
+    if backend and not isinstance(backend, CpuBackend):
+        from flashkm.seeding.device import open_greedy
 
-        seeds = np.empty(clusters, np.int64)
-        seeds[:1] = in_proportion(running, (key / "first").uniform(np.arange(1)))
-        first = values_of(source.take(seeds[:1]), rows.cosine)
-        for block in store.blocks(writes=False):
-            nearest[block.start : block.stop] = cpu.distances(block.chunk, first, None)
-
-        shortlist = backend and open_shortlist(backend, rows, clusters, most, frame, budget)
-        if shortlist:
-            stack.callback(shortlist.close)
-
-        found = 1
-        while found < clusters:
-            mass = np.cumsum(np.multiply(weights, nearest, out=running), out=running)[-1]
-            if not mass:
-                break
+        greedy = open_greedy(backend, *arguments)
+    with closing(greedy or HostGreedy(cpu, *arguments)) as state:
+        found = more = int(state.begin(key / "first"))
+        while more and found < clusters:
             steps = max(min(found // 4, clusters - found + 1), capacity // (trials * source.rows))
-            draws = np.arange(min(steps * trials, most))
-            proposed = in_proportion(running, (key / found).uniform(draws))
-            cutoffs = nearest[proposed] * (key / found / "accept").uniform(draws)
-            while True:
-                table, pairs.listed[0] = _table(cpu, rows, proposed, frame), 0
-                if shortlist and shortlist.helps(found, len(proposed)):
-                    shortlist.find_closer(cpu, proposed, table, nearest, pairs)
-                else:
-                    for block in store.blocks(writes=False):
-                        cpu.find_closer(block.chunk, block.start, table, nearest, pairs)
-                del table  # the budget holds one
-                if pairs.listed[0] <= capacity:
-                    break
-                proposed = proposed[: max(trials, len(proposed) // 2)]
-            starts = np.zeros(len(proposed) + 2, np.int64)
-            cutoffs[0] = 0  # the first is always accepted, even if its cost is subnormal
-            found += choose(
-                pairs, proposed, cutoffs, trials, weights, mass, nearest, starts, seeds[found:]
-            )
-        return seeds[:found]
+            count = min(steps * trials, most)
+            found += (more := state.advance(found, count, key / found, key / found / "accept"))
+        return state.seeds(found)

@@ -87,16 +87,14 @@ class Seeding:
         ids, vectors, weights = sample(rows, parallel.sample_size(clusters), key / "sample", pool)
         if not len(ids):
             return self._upload(pool, vectors.take(ids))
-        gathered = parallel.candidates(
-            pool.backend, vectors, weights, cosine, clusters, self.rounds, self._round_size,
-            key / "rounds", budget,
-        )  # fmt: skip
+        drawn, options = Rows(vectors, weights, cosine), (clusters, self.rounds, self._round_size)
+        gathered = parallel.candidates(pool.backend, drawn, *options, key / "rounds", frame, budget)
         (kept,) = gathered.nonzero()
         weighted = Rows(vectors.subset(kept), gathered[kept], cosine)
         seeds = self._greedy(pool, weighted, frame, key, budget)
         centroids = self._upload(pool, seeds)
 
-        coverage = Coverage(pool.backend, Rows(vectors, weights, cosine), seeds, budget)
+        coverage = Coverage(pool.backend, drawn, seeds, budget)
         beyond = pool.scan(centroids, Beyond(coverage.reach, Top(clusters, key / "missed")))
         far = far_seeds(rows, beyond, coverage.places(clusters))
         if not far:

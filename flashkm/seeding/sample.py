@@ -28,6 +28,11 @@ def masses_of(rows: Rows) -> Iterator[tuple[int, np.ndarray]]:
         yield start, masses * source.nonzero(start, stop) if rows.cosine else masses
 
 
+def fill_masses(rows: Rows, out: np.ndarray) -> None:
+    for start, masses in masses_of(rows):
+        out[start : start + len(masses)] = masses
+
+
 def _draw(count: int, key: Key, rows: Rows, offset: int) -> Top:
     top = Top(count, key)
     for start, masses in masses_of(rows):

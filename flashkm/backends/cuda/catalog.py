@@ -12,6 +12,10 @@ def rectangle(tensor: bool, tiles: bool) -> str:
     return f"rectangle<{'Tensor' if tensor else 'Portable'}, {str(tiles).lower()}>"
 
 
+def find_closer(tensor: bool) -> str:
+    return f"find_closer<{'Tensor' if tensor else 'Portable'}>"
+
+
 KERNELS = {
     "rows.cu": ("magnitudes", "row_lengths", "distances"),
     "copies.cu": ("gather_rows", "fetch_uncleared", "fetch_listed", "fetch_changed"),
@@ -21,6 +25,11 @@ KERNELS = {
     "exact.cu": ("nearest_exact", "all_distances", "neighbours"),
     "sums.cu": ("commit", "add_columns", "update"),
     "tiles.cu": ("find_ranges", "fill_bins", "scan_bins"),
+    "closer.cu": (find_closer(False), find_closer(True)),
+    "seeds.cu": (
+        *("gather_values", "take_closer", "draw_top", "rank_top"),
+        *("propose", "group_pairs", "choose"),
+    ),
 }
 
 

@@ -190,6 +190,8 @@ class Table:
         return allocated(*(clusters * size for size in each), 20)
 
     def set(self, centroids: Buffer, moved: bool) -> None:
+        """There may be fewer centroids than it was made for."""
+        self.clusters = centroids.shape[0]
         self._context.clear(self.facts)
         self._context.launch(
             "screen_centroids",

@@ -1,0 +1,241 @@
+"""The rounds of k-means|| and greedy k-means++ with their state on a GPU.
+
+They take the CPU's draws and give its seeds. The host sends a key for each round or pass, and reads
+back a count.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from typing import TypeVar
+
+import numpy as np
+
+from flashkm.backends.contract import Backend, Frame, Tally
+from flashkm.backends.cuda import catalog, passes
+from flashkm.backends.cuda.backend import CudaBackend
+from flashkm.backends.cuda.context import OCTET, allocated
+from flashkm.backends.cuda.seam import Buffer
+from flashkm.draws import Key
+from flashkm.errors import BudgetError, DeviceFullError
+from flashkm.geometry import values_of
+from flashkm.nearest import single_pass
+from flashkm.seeding.sample import fill_masses
+from flashkm.store import Block, Budget, Rows
+from flashkm.store.device import DeviceStore
+
+_LEAST_WORK = 2**26  # multiply-adds in a pass, below which its launches cost more
+_MAX_PROPOSALS = 512  # as in pairs.cuh; also the threads of a kernel that is one block
+
+_Shapes = dict[str, tuple[tuple[int, ...], str]]
+T = TypeVar("T")
+
+
+class _OnDevice:
+    """Rows, their weights and distances to the nearest seed, and a table of some of them."""
+
+    def __init__(
+        self,
+        backend: CudaBackend,
+        rows: Rows,
+        frame: Frame,
+        budget: Budget,
+        most: int,
+        shapes: _Shapes,
+    ) -> None:
+        self._backend, self._context, self._rows = backend, backend.context, rows
+        self._n, dim = rows.source.rows, rows.source.dim
+        shapes = shapes | {"nearest": ((self._n,), "f8"), "drawn": ((most,), "i4")}
+        sizes = [np.dtype(dtype).itemsize * int(np.prod(shape)) for shape, dtype in shapes.values()]
+        held = allocated(*sizes, 8 * self._n, 8 * most * dim)
+        demand = dataclasses.replace(single_pass(most, dim), centroid_bytes=held, once=False)
+        limit = budget.device_limit and max(budget.device_limit - backend.claimed_bytes, 0)
+        budget = budget.rest()
+        budget.take(16 * most * dim, "the rows drawn")
+        weights = budget.array((self._n,), np.float64)
+        fill_masses(rows, weights)
+        self._has_weight = bool(weights.any())
+        with ExitStack() as stack:
+            plain = Rows(rows.source, None, rows.cosine)
+            self._store = DeviceStore(backend, plain, demand, budget, limit)
+            stack.enter_context(closing(self._store))
+            self._arrays = {name: backend.zeros(*shape) for name, shape in shapes.items()}
+            self._weights, self._values = backend.upload(weights), backend.zeros((most, dim), "f8")
+            self._table = backend.prepare(self._values, frame)
+            stack.pop_all()
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _blocks(self) -> Iterator[Block]:
+        return self._store.blocks(writes=False)  # no state outlasts its pass
+
+    def _gather(self, ids: Buffer) -> Buffer:
+        """Makes these rows the table, and returns their values."""
+        context, count, placement = self._context, ids.shape[0], self._store.placement
+        values = self._values[:count]
+        if placement.stored_blocks * placement.block_rows >= self._n:
+            for block in self._blocks():
+                where = *block.chunk.arguments(), block.start
+                context.launch(
+                    "gather_values", context.blocks(32 * count), *where, ids, count, values
+                )
+        else:  # a pass would send every row
+            taken = self._rows.source.take(self._backend.download(ids).astype(np.int64))
+            context.upload(values, values_of(taken, self._rows.cosine), self._backend.piece_bytes)
+        self._table.set(values, moved=False)
+        return values
+
+    def _take_closer(
+        self, block: Block, labels: Buffer | None, ids: Buffer, first: bool, owners: Buffer | None
+    ) -> None:
+        span = slice(block.start, block.stop)
+        self._context.launch(
+            "take_closer",
+            self._context.blocks(OCTET * block.chunk.rows),
+            *(*block.chunk.arguments(), self._values, labels, ids, first),
+            *(self._arrays["nearest"][span], None if owners is None else owners[span]),
+        )
+
+
+class DeviceRounds(_OnDevice):
+    """As `parallel.HostRounds`."""
+
+    def __init__(
+        self, backend: CudaBackend, rows: Rows, frame: Frame, budget: Budget, most: int
+    ) -> None:
+        each = (rows.source.rows,)
+        shapes: _Shapes = {"owners": (each, "i4"), "priorities": (each, "u8"), "list": (each, "i4")}
+        shapes |= {"listed": ((1,), "i4"), "tally": ((len(Tally),), "i8")}
+        super().__init__(backend, rows, frame, budget, most, shapes)
+
+    def draw(self, size: int, key: Key, first: bool) -> bool:
+        context, a = self._context, self._arrays
+        costs = self._n, self._weights, None if first else a["nearest"]
+        found = a["priorities"], a["list"], a["listed"]
+        arguments = *costs, np.uint64(key.value), size, *found
+        context.launch("draw_top", 1, *arguments, threads=_MAX_PROPOSALS)
+        context.launch("rank_top", context.blocks(32 * size), *found, size, a["drawn"])
+        count = min(size, int(self._backend.download(a["listed"])[0]))
+        if not count:
+            return False
+        self._gather(a["drawn"][:count])
+        for block in self._blocks():
+            labels = block.state["labels"]
+            self._backend.assign(block.chunk, self._table, labels, a["tally"], fresh=True)
+            self._take_closer(block, labels, a["drawn"], first, a["owners"])
+        return True
+
+    def owners(self) -> np.ndarray:
+        return self._backend.download(self._arrays["owners"])
+
+
+class DeviceGreedy(_OnDevice):
+    """As `greedy.HostGreedy`."""
+
+    def __init__(
+        self,
+        backend: CudaBackend,
+        rows: Rows,
+        frame: Frame,
+        budget: Budget,
+        most: int,
+        clusters: int,
+        trials: int,
+        capacity: int,
+    ) -> None:
+        self._clusters, self._trials, self._capacity = clusters, trials, capacity
+        shapes: _Shapes = {"running": ((rows.source.rows,), "f8"), "seeds": ((clusters,), "i4")}
+        shapes |= {"pairs": ((capacity, 16), "u1"), "order": ((capacity,), "i4")}
+        shapes |= {"counts": ((most,), "i4"), "outcome": ((2,), "u8")}
+        super().__init__(backend, rows, frame, budget, most, shapes)
+
+    def begin(self, key: Key) -> bool:
+        if not self._has_weight:
+            return False
+        seed = self._arrays["seeds"][:1]
+        self._propose(None, key, seed)
+        self._gather(seed)
+        for block in self._blocks():
+            self._take_closer(block, None, seed, True, None)
+        return True
+
+    def advance(self, found: int, count: int, key: Key, accept: Key) -> int:
+        context, a = self._context, self._arrays
+        pairs = a["pairs"], self._capacity, a["outcome"][:1]
+        self._propose(a["nearest"], key, a["drawn"][:count])
+        while True:
+            context.clear(a["outcome"])
+            context.clear(a["counts"])
+            self._find_closer(self._gather(a["drawn"][:count]), pairs)
+            context.launch("scan_bins", 1, count, a["counts"])
+            grouped = *pairs, a["counts"], a["order"]
+            context.launch("group_pairs", context.blocks(self._capacity), *grouped)
+            context.launch(
+                "choose",
+                1,
+                *(*grouped, a["drawn"], count, np.uint64(accept.value), self._trials),
+                *(self._weights, a["running"][self._n - 1 :], a["nearest"]),
+                *(a["seeds"][found:], self._clusters - found, a["outcome"][1:]),
+                threads=_MAX_PROPOSALS,
+            )
+            listed, chosen = map(int, self._backend.download(a["outcome"]))
+            if listed <= self._capacity:
+                return chosen
+            count = max(self._trials, count // 2)
+
+    def seeds(self, found: int) -> np.ndarray:
+        return self._backend.download(self._arrays["seeds"][:found]).astype(np.int64)
+
+    def _propose(self, nearest: Buffer | None, key: Key, out: Buffer) -> None:
+        costs, running = (self._n, self._weights, nearest), self._arrays["running"]
+        arguments = *costs, np.uint64(key.value), out.shape[0], running, out
+        self._context.launch("propose", 1, *arguments, threads=_MAX_PROPOSALS)
+
+    def _find_closer(self, proposals: Buffer, pairs: tuple[Buffer, int, Buffer]) -> None:
+        tensor, a = self._table.halves is not None, self._arrays
+        most = 2 * self._backend.device.properties.multiprocessors
+        for block in self._blocks():
+            self._context.launch(
+                catalog.find_closer(tensor),
+                min(-(-block.chunk.rows // passes.TILE), most),
+                *(*self._table.operands(block.chunk, tensor), proposals, block.start),
+                *(a["nearest"], *pairs, a["counts"]),
+                threads=passes.TILE,
+                shared_bytes=passes.stage_bytes(tensor),
+            )
+
+
+def _if_worthwhile(
+    make: Callable[..., T], backend: Backend, rows: Rows, frame: Frame, budget: Budget, most: int
+) -> T | None:
+    """None unless there is enough work for the device, and room."""
+    if rows.source.rows * rows.source.dim * most < _LEAST_WORK:
+        return None
+    try:
+        return make(backend, rows, frame, budget, most)
+    except (BudgetError, DeviceFullError):
+        return None
+
+
+def open_rounds(
+    backend: Backend, sample: Rows, frame: Frame, budget: Budget, size: int
+) -> DeviceRounds | None:
+    return _if_worthwhile(DeviceRounds, backend, sample, frame, budget, size)
+
+
+def open_greedy(
+    backend: Backend,
+    rows: Rows,
+    frame: Frame,
+    budget: Budget,
+    most: int,
+    clusters: int,
+    trials: int,
+    capacity: int,
+) -> DeviceGreedy | None:
+    if most > _MAX_PROPOSALS or capacity >= 2**31:
+        return None
+    make = functools.partial(DeviceGreedy, clusters=clusters, trials=trials, capacity=capacity)
+    return _if_worthwhile(make, backend, rows, frame, budget, most)
