@@ -125,35 +125,3 @@ all_distances(ROWS_PARAMETERS, const double* centroids, int k, int single, void*
     }
   }
 }
-
-// Each row's `count` nearest centroids and their distances, in order. One thread a row merges each
-// tile's distances into the lists, and few get past the last of them.
-extern "C" __global__ void __launch_bounds__(THREADS)
-neighbours(ROWS_PARAMETERS, const double* centroids, int k, int count, int* labels, double* out) {
-  __shared__ double staged[SIDE][SIDE + 1];
-  const double none = widen(infinity());
-  for (Offset first_row = Offset(blockIdx.x) * SIDE; first_row < n; first_row += gridDim.x * SIDE) {
-    const Offset row = first_row + threadIdx.x, start = row * count;
-    double last = none;
-    for (Offset first = 0; first < k; first += SIDE) {
-      double distances[2][2];
-      tile_distances(distances, ROWS_ARGUMENTS, nullptr, first_row, n, centroids, first, k);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        staged[my_row(i / 2)][my_column(i % 2)] = fmin(distances[i / 2][i % 2], none);  // no NaN
-      }
-      __syncthreads();
-      if (threadIdx.x >= SIDE || row >= n) continue;
-      for (Offset j = first; j < min(first + SIDE, Offset(k)); ++j) {
-        const double distance = staged[threadIdx.x][j - first];
-        if (j >= count && !(distance < last)) continue;
-        Offset at = start + min(j, Offset(count - 1));
-        for (; at > start && distance < out[at - 1]; --at) {
-          out[at] = out[at - 1], labels[at] = labels[at - 1];
-        }
-        out[at] = distance, labels[at] = int(j);
-        if (j >= count - 1) last = out[start + count - 1];
-      }
-    }
-  }
-}

@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from flashkm.backends.contract import Backend, Frame, Tally
-from flashkm.backends.cuda import catalog, passes
+from flashkm.backends.cuda import passes
 from flashkm.backends.cuda.backend import CudaBackend
 from flashkm.backends.cuda.context import OCTET, allocated
 from flashkm.backends.cuda.seam import Buffer
@@ -71,8 +71,8 @@ class _OnDevice:
     def _blocks(self) -> Iterator[Block]:
         return self._store.blocks(writes=False)  # no state outlasts its pass
 
-    def _gather(self, ids: Buffer) -> Buffer:
-        """Makes these rows the table, and returns their values."""
+    def _gather(self, ids: Buffer) -> None:
+        """Make these rows the table."""
         context, count, placement = self._context, ids.shape[0], self._store.placement
         values = self._values[:count]
         if placement.stored_blocks * placement.block_rows >= self._n:
@@ -85,7 +85,6 @@ class _OnDevice:
             taken = self._rows.source.take(self._backend.download(ids).astype(np.int64))
             context.upload(values, values_of(taken, self._rows.cosine), self._backend.piece_bytes)
         self._table.set(values, moved=False)
-        return values
 
     def _take_closer(
         self, block: Block, labels: Buffer | None, ids: Buffer, first: bool, owners: Buffer | None
@@ -168,7 +167,10 @@ class DeviceGreedy(_OnDevice):
         while True:
             context.clear(a["outcome"])
             context.clear(a["counts"])
-            self._find_closer(self._gather(a["drawn"][:count]), pairs)
+            self._gather(a["drawn"][:count])
+            for block in self._blocks():
+                chunk, listing = block.chunk, (block.start, a["nearest"], *pairs, a["counts"])
+                passes.search(context, "find_closer", chunk, self._table, chunk.rows, *listing)
             context.launch("scan_bins", 1, count, a["counts"])
             grouped = *pairs, a["counts"], a["order"]
             context.launch("group_pairs", context.blocks(self._capacity), *grouped)
@@ -192,19 +194,6 @@ class DeviceGreedy(_OnDevice):
         costs, running = (self._n, self._weights, nearest), self._arrays["running"]
         arguments = *costs, np.uint64(key.value), out.shape[0], running, out
         self._context.launch("propose", 1, *arguments, threads=_MAX_PROPOSALS)
-
-    def _find_closer(self, proposals: Buffer, pairs: tuple[Buffer, int, Buffer]) -> None:
-        tensor, a = self._table.halves is not None, self._arrays
-        most = 2 * self._backend.device.properties.multiprocessors
-        for block in self._blocks():
-            self._context.launch(
-                catalog.find_closer(tensor),
-                min(-(-block.chunk.rows // passes.TILE), most),
-                *(*self._table.operands(block.chunk, tensor), proposals, block.start),
-                *(a["nearest"], *pairs, a["counts"]),
-                threads=passes.TILE,
-                shared_bytes=passes.stage_bytes(tensor),
-            )
 
 
 def _if_worthwhile(

@@ -7,7 +7,9 @@ import flashkm
 from flashkm.backends.contract import Tally, TileBounds
 from flashkm.backends.cuda import catalog
 from flashkm.backends.cuda.backend import CudaBackend
+from flashkm.geometry import frame_of
 from flashkm.lloyd import lloyd
+from tests import oracle
 from tests.cuda.support import Run, blobs
 
 pytestmark = pytest.mark.emulator_only
@@ -145,6 +147,17 @@ def test_few_rows_or_centroids_take_an_atomic_to_raise_a_maximum(device):
     written = device.counts.global_bytes_written
     assert written["find_ranges"] < 0.1 * 8 * len(x)
     assert written["screen_centroids"] - 200 * (12 * 4 + 8) < 0.25 * 20 * 200
+
+
+@pytest.mark.parametrize("tensor", [True, False])
+def test_the_two_nearest_take_few_float64_distances(device, tensor):
+    backend, (n, k, d) = CudaBackend(device, tensor_cores=tensor), (128, 1100, 32)
+    x, centroids = blobs(n, k, d)
+    table = backend.prepare(backend.upload(centroids), frame_of(centroids))
+    labels, _ = backend.neighbours(backend.load(x, None, False), table, 2)
+    assert (labels == np.argsort(oracle.distances(x, centroids))[:, :2]).all()
+    read = device.counts.global_bytes_read[catalog.search("neighbours", tensor)]
+    assert read < 30 * n * 12 * d  # a distance reads a float32 row and a float64 centroid
 
 
 def span(costs, blocks):

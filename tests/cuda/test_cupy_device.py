@@ -106,7 +106,7 @@ def test_each_method_gets_through_cupy_to_the_missing_driver(driverless):
         (device.synchronize, event),
         (device.copy, stream, memory(), memory()),
         (device.fill, stream, memory(), 0),
-        *((device.compile, catalog.source_of(k), k) for k in ("commit", catalog.find_closer(True))),
+        *((device.compile, catalog.source_of(k), k) for k in ("commit", "neighbours<Tensor>")),
     ]:
         with pytest.raises(
             cuda.runtime.CUDARuntimeError, match=r"InsufficientDriver|NoDevice|Stub"

@@ -89,8 +89,9 @@ def test_the_portable_loop_is_float32_arithmetic(arch):
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_two_tensor_blocks_fit_on_a_multiprocessor(arch):
-    static = max(kernel.shared_bytes for kernel in compiled("rectangle.cu", arch).values())
+@pytest.mark.parametrize("file", ["rectangle.cu", "closer.cu"])
+def test_two_tensor_blocks_fit_on_a_multiprocessor(file, arch):
+    static = max(kernel.shared_bytes for kernel in compiled(file, arch).values())
     assert static <= passes.STATIC_SHARED_BYTES
     assert 2 * (passes.STATIC_SHARED_BYTES + passes.TENSOR_STAGE_BYTES + 1024) <= 164 * 1024
 

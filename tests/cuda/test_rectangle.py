@@ -76,6 +76,21 @@ def test_groups_with_ties_and_split_work(make_device, tensor):
     assert backend.download(tally)[Tally.COMPUTED] == np.diff(rows) @ np.diff(own)
 
 
+@pytest.mark.parametrize(
+    ("n", "k", "d", "m"), [(1, 1, 1, 1), (300, 70, 130, 3), (5, 1300, 9, 2), (2, 600, 12, 550)]
+)
+def test_the_m_nearest_in_pieces_with_ties_and_far_rows(gpu, n, k, d, m):
+    x, centroids = blobs(n, k, d)
+    centroids[k // 2 :] = centroids[: k - k // 2]
+    x[-1] *= 1e30
+    table = gpu.prepare(gpu.upload(centroids), frame_of(centroids))
+    gpu.piece_bytes = 12 * m * 170
+    labels, distances = gpu.neighbours(gpu.load(x, None, False), table, m)
+    expected = oracle.distances(x, centroids)
+    np.testing.assert_array_equal(labels, np.argsort(expected, kind="stable")[:, :m])
+    np.testing.assert_array_equal(distances, np.sort(expected)[:, :m])
+
+
 def test_margins_are_close_to_the_best_possible(gpu):
     x, centroids = blobs(1024, 4, 48)
     run = Run(gpu, x, np.vstack([centroids, blobs(1, 40, 48, seed=1)[1]]))

@@ -123,11 +123,8 @@ class CudaBackend:
             raw = self.scratch.get("results", (12 * math.prod(shape),), np.uint8)
             far = carve(raw, shape, np.float64)
             near = carve(raw[far.nbytes :], shape, np.int32)
-            self.context.launch(
-                "neighbours",
-                self.context.blocks(OCTET * shape[0]),
-                *(*chunk.arguments(span), table.centroids, table.clusters, int(count), near, far),
-            )
+            arguments = span.start, shape[0], int(count), near, far
+            passes.search(self.context, "neighbours", chunk, table, shape[0], *arguments)
             self.context.download_into(labels[span], near)
             self.context.download_into(distances[span], far)()
         return labels, distances

@@ -12,8 +12,9 @@ def rectangle(tensor: bool, tiles: bool) -> str:
     return f"rectangle<{'Tensor' if tensor else 'Portable'}, {str(tiles).lower()}>"
 
 
-def find_closer(tensor: bool) -> str:
-    return f"find_closer<{'Tensor' if tensor else 'Portable'}>"
+def search(name: str, tensor: bool) -> str:
+    """A kernel of closer.cu."""
+    return f"{name}<{'Tensor' if tensor else 'Portable'}>"
 
 
 KERNELS = {
@@ -22,10 +23,10 @@ KERNELS = {
     "screen.cu": ("screen_rows", "screen_centroids"),
     "bounds.cu": ("age_points", "weigh_tiles"),
     "rectangle.cu": tuple(rectangle(a, b) for a in (False, True) for b in (False, True)),
-    "exact.cu": ("nearest_exact", "all_distances", "neighbours"),
+    "exact.cu": ("nearest_exact", "all_distances"),
     "sums.cu": ("commit", "add_columns", "update"),
     "tiles.cu": ("find_ranges", "fill_bins", "scan_bins"),
-    "closer.cu": (find_closer(False), find_closer(True)),
+    "closer.cu": tuple(search(a, b) for a in ("find_closer", "neighbours") for b in (False, True)),
     "seeds.cu": (
         *("gather_values", "take_closer", "draw_top", "rank_top"),
         *("propose", "group_pairs", "choose"),

@@ -42,10 +42,6 @@ def scratch_bytes(context: Context, rows: int, clusters: int) -> int:
     return allocated(each, each, 4 * _STAGES * _counters(grid), _PARTIAL_BYTES * grid)
 
 
-def stage_bytes(tensor: bool) -> int:
-    return TENSOR_STAGE_BYTES if tensor else _PORTABLE_STAGE_BYTES
-
-
 def formats(sums: Sums | None, encode: bool) -> list[Argument]:
     """FORMATS_PARAMETERS."""
     if sums is None:
@@ -101,7 +97,7 @@ def assign(
             *(*operands, *batch, *queue, size, *(tiles or [None] * 6), upper, lower, choices),
             *(*stage(index + 1)[0], *stage(index)[1:], partial, tally if main else None),
             threads=TILE,
-            shared_bytes=stage_bytes(tensor=index == 0),
+            shared_bytes=_stage_bytes(tensor=index == 0),
         )
 
     first, queue, tiles = 0 if tensor else 1, _Queue(None, None), tuple[Argument, ...]()
@@ -160,6 +156,20 @@ def commit(
     )
 
 
+def search(
+    context: Context, name: str, chunk: Chunk, table: Table, rows: int, *arguments: Argument
+) -> None:
+    """A kernel of closer.cu, over this many rows. `arguments` follow the centroids."""
+    tensor = table.halves is not None
+    context.launch(
+        catalog.search(name, tensor),
+        _grid(context, rows, 1, TILE, 1),
+        *(*table.operands(chunk, tensor), table.centroids, *arguments),
+        threads=TILE,
+        shared_bytes=_stage_bytes(tensor),
+    )
+
+
 def form_tiles(context: Context, scratch: Scratch, labels: Buffer, bounds: TileBounds) -> None:
     n, k = labels.shape[0], bounds.margins.shape[1]
     grades, grid = _grades(n, k), context.blocks(n)
@@ -184,6 +194,10 @@ def _grid(context: Context, rows: int, clusters: int, tile: int, panel: int) -> 
     """Two blocks a multiprocessor, or fewer if the work cannot be split that far."""
     pieces = -(-rows // tile) * -(-clusters // panel)
     return min(pieces, 2 * context.device.properties.multiprocessors)
+
+
+def _stage_bytes(tensor: bool) -> int:
+    return TENSOR_STAGE_BYTES if tensor else _PORTABLE_STAGE_BYTES
 
 
 def _counters(grid: int) -> int:
