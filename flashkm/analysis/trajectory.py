@@ -53,6 +53,7 @@ def load_trajectory(folder: Path, centroids: np.ndarray) -> dict[int, np.ndarray
                 raise ValueError(f"this flashkm reads format {FORMAT_VERSION}")
             if not np.array_equal(stored["centroids"][-1], centroids):
                 return {}
-            return dict(zip(stored["iterations"].tolist(), stored["centroids"], strict=True))
+            frames = stored["centroids"].astype(np.float64)  # a lone one has the model's dtype
+            return dict(zip(stored["iterations"].tolist(), frames, strict=True))
     except (ValueError, LookupError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {path}, which may be deleted: {error}") from None

@@ -105,6 +105,13 @@ def test_the_trajectory_is_the_best_starts(tmp_path):
     assert load_trajectory(tmp_path / "m", centroids + 1) == {}
 
 
+def test_a_float32_fit_of_one_iteration(tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(1).random((300, 2), np.float32))
+    assert run("fit", tmp_path / "x.npy", "-k", 3, "--max-iter", 1, "-o", tmp_path / "m") == 0
+    assert run("report", tmp_path / "m", tmp_path / "x.npy") == 0
+    assert "<svg" in (tmp_path / "m/report.html").read_text("utf-8")
+
+
 def test_65536_clusters_make_a_small_page(tmp_path, monkeypatch):
     monkeypatch.setattr(measures, "_CHEAP_PASS", 0)  # as for a large input: use the saved labels
     monkeypatch.setattr(measures, "_SAMPLE_ROWS", 500)
