@@ -200,6 +200,14 @@ def test_partial_fit_takes_batches_of_any_scale():
     np.testing.assert_allclose(model.cluster_centers_, [[1e-12], [1e9]], rtol=1e-14)
 
 
+@pytest.mark.parametrize("change", [{"n_clusters": 3}, {"cluster_centers_": np.zeros((1, 1))}])
+def test_a_stream_keeps_its_number_of_clusters(change):
+    model = MiniBatchKMeans(2).partial_fit([[0], [1]])
+    vars(model).update(change)
+    with pytest.raises(InputError, match="has trained 2 clusters"):
+        model.partial_fit([[0], [1]])
+
+
 def test_a_stream_sorted_by_topic_keeps_far_centroids_for_the_later_topics():
     x, centres = topics(5, 400)
     model = MiniBatchKMeans(5, init=centres)

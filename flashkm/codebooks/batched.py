@@ -63,6 +63,11 @@ def batched_kmeans(
     >>> np.sort(batched_kmeans(x, 2).centroids[..., 0]).tolist()
     [[0.5, 10.5], [6.0, 40.0]]
     """
+    if isinstance(x, list | tuple) and len(shapes := set(map(np.shape, x))) > 1:
+        raise InputError(
+            f"the problems in x differ in shape, from {min(shapes)} to {max(shapes)}; pad the "
+            "smaller ones with rows whose sample_weight is zero"
+        )
     given, x = x, imported(x, "x")
     if not isinstance(x, DeviceSource):
         x = np.asarray(np.ma.filled(x.astype(np.float64), np.nan) if np.ma.is_masked(x) else x)

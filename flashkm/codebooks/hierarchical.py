@@ -15,10 +15,11 @@ from flashkm.arrays import like
 from flashkm.codebooks import archive
 from flashkm.codebooks.growth import Growth
 from flashkm.codebooks.tree import Descent, Level, totals_by
-from flashkm.estimators.base import CentroidModel
+from flashkm.estimators.base import CentroidModel, all_or_nothing
 from flashkm.fitting import fit
 from flashkm.problem import check_enough_rows, shortfall
 from flashkm.settings import METRICS, Settings, check_choice, check_integer, seed_from
+from flashkm.sources.views import dense
 from flashkm.store import Rows
 from flashkm.update import imbalance
 
@@ -101,6 +102,7 @@ class HierarchicalKMeans(CentroidModel):
         self.memory_limit = memory_limit
         self.device_memory_limit = device_memory_limit
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster an (n, d) array of any real dtype, or the vectors at a path."""
         check_choice("init", self.init, ("random", "k-means++"))
@@ -185,6 +187,10 @@ class HierarchicalKMeans(CentroidModel):
         model = cls(len(tree[-1].centroids), metric=metric, exact_iter=exact_iter, **options)
         model._keep_tree(tree)
         return model
+
+    def _rows(self, X: Any, sample_weight: Any, *, reset: bool, lazy: bool = False) -> Rows:
+        rows = super()._rows(X, sample_weight, reset=reset, lazy=lazy)
+        return dataclasses.replace(rows, source=dense(rows.source))
 
     def _keep_tree(self, tree: list[Level]) -> None:
         self.tree_, self.cluster_centers_ = tree, tree[-1].centroids

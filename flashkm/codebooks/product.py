@@ -11,6 +11,7 @@ from flashkm.batches import Solver
 from flashkm.codebooks.batched import flattened, warn_of_empty_clusters
 from flashkm.codebooks.quantizer import Quantizer
 from flashkm.errors import InputError
+from flashkm.estimators.base import all_or_nothing
 from flashkm.settings import Settings, seed_from
 from flashkm.sources import Source
 from flashkm.sources.views import Subspaces
@@ -54,6 +55,7 @@ class ProductQuantizer(Quantizer):
     _: KW_ONLY
     init: Any = "k-means++"
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train on an (n, d) array of any real dtype, or on the vectors at a path."""
         source, resources = self._training_source(X), self._resources()

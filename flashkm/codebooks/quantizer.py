@@ -14,9 +14,10 @@ from flashkm.backends.contract import Backend
 from flashkm.batches import blocks_of
 from flashkm.codebooks import archive
 from flashkm.errors import InputError
-from flashkm.estimators.base import as_source
+from flashkm.estimators.base import as_source, check_columns
 from flashkm.settings import MAX_CLUSTERS, Resources, check_integer
 from flashkm.sources import Source
+from flashkm.sources.views import dense
 from flashkm.store import Budget
 
 PIECE_VALUES = 2**14  # reconstructed at a time, which keeps the temporaries in the cache
@@ -57,12 +58,13 @@ class Quantizer(Options, BaseEstimator, ABC):
         """The codes of an (n, d) array, or of the vectors at a path: (n, codebooks), in the
         narrowest unsigned dtype that holds them."""
         check_is_fitted(self)
-        source, resources = as_source(X), self._resources()
+        source, resources = dense(as_source(X)), self._resources()
         if source.dim != self.n_features_in_:
             raise InputError(
                 f"{source.name} has {source.dim} values a row, "
                 f"but this {type(self).__name__} was fitted to {self.n_features_in_}"
             )
+        check_columns(self, X, source, reset=False)
         backend, budget = resources.backends()[0], resources.budget()
         count, centroids, _ = self.codebooks_.shape
         codes = budget.result((source.rows, count), np.min_scalar_type(centroids - 1))
@@ -117,7 +119,8 @@ class Quantizer(Options, BaseEstimator, ABC):
     def _training_source(self, X: Any) -> Source:
         check_integer(self._COUNT, getattr(self, self._COUNT), 1)
         check_integer("n_centroids", self.n_centroids, 1, MAX_CLUSTERS)
-        source = as_source(X)
+        source = dense(as_source(X))
+        check_columns(self, X, source, reset=True)
         if source.rows < self.n_centroids:
             raise InputError(
                 f"{source.name} has {source.rows:,} rows, fewer than n_centroids={self.n_centroids}"

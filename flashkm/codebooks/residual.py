@@ -13,6 +13,7 @@ from flashkm.backends.contract import Backend
 from flashkm.batches import held
 from flashkm.codebooks.quantizer import Quantizer
 from flashkm.draws import Key
+from flashkm.estimators.base import all_or_nothing
 from flashkm.fitting import fit
 from flashkm.seeding import METHODS
 from flashkm.settings import Settings, check_choice, seed_from
@@ -86,6 +87,7 @@ class ResidualQuantizer(Quantizer):
     _: KW_ONLY
     init: str = "k-means||"
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train on an (n, d) array of any real dtype, or on the vectors at a path."""
         check_choice("init", self.init, METHODS)

@@ -55,6 +55,12 @@ def as_source(data: Any) -> Source:
     return ArraySource(data)
 
 
+def check_columns(estimator: BaseEstimator, data: Any, source: Source, *, reset: bool) -> None:
+    """Note the number of columns and a data frame's names, or else compare them with the fit's."""
+    shaped = data if hasattr(data, "columns") else np.empty((0, source.dim))
+    validate_data(estimator, shaped, reset=reset, skip_check_array=True)
+
+
 def all_or_nothing(method: Method) -> Method:
     """If the method fails, the estimator is as it was. It must replace arrays, not change them."""
 
@@ -138,8 +144,7 @@ class CentroidModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMi
 
     def _rows(self, X: Any, sample_weight: Any, *, reset: bool, lazy: bool = False) -> Rows:
         source = as_source(X)
-        shaped = X if hasattr(X, "columns") else np.empty((0, source.dim))
-        validate_data(self, shaped, reset=reset, skip_check_array=True)
+        check_columns(self, X, source, reset=reset)
         return weighted_rows(source, sample_weight, self.metric, lazy)
 
     def _new_rows(self, X: Any, sample_weight: Any = None) -> Rows:

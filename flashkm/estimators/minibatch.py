@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from flashkm import minibatch, nearest
+from flashkm.errors import InputError
 from flashkm.estimators.base import CentroidModel, all_or_nothing
 from flashkm.estimators.starts import draw_of, init_of, seed_of, warn_of_unused_starts
 from flashkm.lloyd import Callback
@@ -128,6 +129,8 @@ class MiniBatchKMeans(CentroidModel):
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take one step with all of `X` as the batch. The first call seeds from it too."""
         first = not hasattr(self, "cluster_centers_")
+        if not first:
+            self._check_stream()
         settings = self._settings(seed_of(self.random_state) if first else self._seed)
         rows, resources = self._rows(X, sample_weight, reset=first), self._resources()
         if first:
@@ -167,6 +170,14 @@ class MiniBatchKMeans(CentroidModel):
             init_size=self.init_size,
             reassignment_ratio=self.reassignment_ratio,
         )
+
+    def _check_stream(self) -> None:
+        counts = self.n_clusters, len(self.cluster_centers_), len(getattr(self, "_masses", ()))
+        if counts[0] != counts[1] or counts[1] != counts[2]:
+            raise InputError(
+                f"partial_fit has trained {counts[2]} clusters, but n_clusters is {counts[0]} and "
+                f"cluster_centers_ holds {counts[1]}; start a new model, with any centroids as init"
+            )
 
     def _note_start(self, settings: MiniBatchSettings, rows: int) -> None:
         self._seed, self._n_init = settings.seed, settings.starts

@@ -12,7 +12,9 @@ from flashkm.backends.faiss import as_float32, pieces, too_long
 from flashkm.errors import InputError
 from flashkm.sampling import sampled
 from flashkm.settings import Resources
-from flashkm.sources import ArraySource, Source, is_paths, open_vectors
+from flashkm.sources import ArraySource, Source, SparseSource, is_paths, open_vectors
+from flashkm.sources.sparse import canonical_csr
+from flashkm.sources.views import dense
 from flashkm.store import Rows
 from flashkm.survey import refuse_values
 
@@ -21,6 +23,8 @@ def vectors_of(data: Any, dim: int) -> Source:
     """An array, a path or a source, which must have `dim` columns."""
     if is_paths(data):
         data = open_vectors(data)
+    elif hasattr(data, "tocsr"):
+        data = dense(SparseSource(canonical_csr(data, "x"), "x"))
     source = data if isinstance(data, Source) else ArraySource(np.asarray(data), "x")
     if source.dim != dim:
         raise InputError(f"{source.name} has {source.dim:,} values a row; expected d={dim:,}")

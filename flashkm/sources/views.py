@@ -6,6 +6,7 @@ import numpy as np
 
 from flashkm.sources.array import ArraySource
 from flashkm.sources.base import Source
+from flashkm.sources.sparse import SparseSource
 
 _PIECE_BYTES = 2**16, 2**18
 
@@ -46,6 +47,19 @@ class View(Source):
         size = min(max(least, (stop - start) * self.row_bytes // 32), most)
         step = max(1, size // max(self.base.row_bytes, 64))
         return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+class _Dense(View):
+    def take(self, ids: np.ndarray) -> np.ndarray:
+        return self.base.take(ids)
+
+    def locate(self, row: int) -> str:
+        return self.base.locate(row)
+
+
+def dense(source: Source) -> Source:
+    """The same rows, for work that the sparse backend does not do."""
+    return _Dense(source, source.rows) if isinstance(source, SparseSource) else source
 
 
 class Reordered(View):

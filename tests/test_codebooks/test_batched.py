@@ -180,6 +180,7 @@ def test_stays_inside_the_memory_limit():
         ({"x": np.r_[np.ones(7), np.nan].reshape(2, 4, 1)}, r"row 3 of x\[1\] has NaN"),
         ({"x": np.ma.masked_equal(np.arange(8).reshape(2, 4, 1), 5)}, r"row 1 of x\[1\] has NaN"),
         ({"x": np.multiply.outer([1, 1e-90], np.ones((4, 1)))}, r"every value of x\[1\] is below"),
+        ({"x": [np.ones((4, 1)), np.ones((3, 1))]}, r"from \(3, 1\) to \(4, 1\); pad"),
         ({"n_clusters": 5}, "problems of 4 rows"),
         ({"init": np.zeros((2, 1))}, r"expected \(2, 2, 1\)"),
         ({"init": "best"}, "init must be"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
@@ -146,3 +147,16 @@ def test_nan_is_named(x):
     for call in (model.fit, clone(model).fit(x).predict):
         with pytest.raises(InputError, match="row 1999 of X has NaN in column 3"):
             call(bad)
+
+
+def test_sparse_rows_are_read_as_dense_ones(x):
+    model, matrix = HierarchicalKMeans(12, branching=4, random_state=0), sparse.csr_array(x)
+    labels = model.fit(x).labels_
+    np.testing.assert_array_equal(model.fit(matrix).predict(matrix), labels)
+
+
+def test_a_fit_that_fails_leaves_the_earlier_one(x):
+    model = HierarchicalKMeans(4).fit(x)
+    with pytest.raises(InputError, match="NaN"):
+        model.fit(np.full((9, 2), np.nan))
+    np.testing.assert_array_equal(model.predict(x), model.labels_)

@@ -2,7 +2,9 @@ import json
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
@@ -141,3 +143,27 @@ def test_too_few_distinct_rows_warn_and_are_coded_exactly(kind):
     with pytest.warns(ConvergenceWarning):
         quantizer = kind(2, 4, device="cpu").fit(x)
     np.testing.assert_array_equal(quantizer.decode(quantizer.encode(x)), x)
+
+
+@both
+def test_sparse_rows_are_read_as_dense_ones(kind, x):
+    quantizer, matrix = kind(2, 4, random_state=0), sparse.csr_array(x)
+    codes = quantizer.fit(x).encode(x)
+    np.testing.assert_array_equal(quantizer.fit(matrix).encode(matrix), codes)
+
+
+@both
+def test_a_frames_columns_must_keep_their_order(kind, x):
+    frame = pd.DataFrame(x).add_prefix("c")
+    quantizer = kind(2, 4).fit(frame)
+    with pytest.raises(ValueError, match="same order"):
+        quantizer.encode(frame.iloc[:, ::-1])
+
+
+@both
+def test_a_fit_that_fails_leaves_the_earlier_one(kind, x):
+    quantizer = kind(2, 4).fit(x)
+    codes = quantizer.encode(x)
+    with pytest.raises(InputError, match="NaN"):
+        quantizer.fit(np.full((9, 2), np.nan))
+    np.testing.assert_array_equal(quantizer.encode(x), codes)

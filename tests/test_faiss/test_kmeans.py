@@ -5,6 +5,7 @@ import sys
 import faiss
 import numpy as np
 import pytest
+from scipy import sparse
 
 from flashkm.errors import InputError
 from flashkm.faiss_compat import Kmeans
@@ -199,3 +200,7 @@ print("sklearn" in sys.modules, "faiss" in sys.modules, kmeans.index.ntotal)
     assert (
         subprocess.check_output([sys.executable, "-c", script]).split() == b"False False 2".split()
     )
+
+
+def test_sparse_rows_are_read_as_dense_ones():
+    assert trained(sparse.csr_array(X)).centroids.tobytes() == trained().centroids.tobytes()
