@@ -33,6 +33,8 @@ def naming(path: Path) -> Iterator[None]:
 def staged(folder: Path) -> Iterator[Path]:
     """A scratch folder whose files move into `folder` if the block succeeds."""
     is_new = not folder.exists()
+    if not (is_new or folder.is_dir()):
+        raise NotADirectoryError(f"{folder} is a file, so it cannot be the folder for results")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix=STAGE_PREFIX, dir=folder) as stage:

@@ -33,6 +33,8 @@ def _rows(X: Any, metric: str) -> Rows:
 
 
 def _centroids(centroids: Any, rows: Rows) -> np.ndarray:
+    if getattr(centroids, "ndim", None) == 1 or hasattr(centroids, "cluster_centers_"):
+        raise InputError("centroids must be a 2D array, such as a model's cluster_centers_")
     source = as_source(centroids)
     values = source.read(0, source.rows).astype(np.float64)
     if source.dim != rows.source.dim or not np.isfinite(values).all():

@@ -18,6 +18,7 @@ from flashkm.errors import InputError
 from flashkm.model import load_model
 from flashkm.outputs import new_npy, staged, write_json
 from flashkm.settings import check_integer
+from flashkm.sources.formats import is_text_table
 from flashkm.store import Budget, Rows
 
 FORMAT_VERSION = 1
@@ -80,6 +81,11 @@ def run(options: argparse.Namespace) -> None:
     if options.ids and options.id_column is None:
         raise InputError("--ids needs --id-column, the name of the column to copy")
     rows = tables.data_for(options, model)
+    if options.id_column is not None and not options.ids and is_text_table(options.data[0]):
+        raise InputError(
+            f"--id-column copies from Parquet; leave it out, and {tables.LABELS} will list each "
+            f"row of {rows.source.name} with its cluster, and its id if a column names the rows"
+        )
     source, wants_table = rows.source, options.parquet or options.id_column is not None
     names = [*_ALWAYS, *_MEMBERS * options.members, *[_TABLE] * wants_table]
     names += tables.assign_results(source, options.members or wants_table)

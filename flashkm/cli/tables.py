@@ -12,10 +12,12 @@ from flashkm.cli.options import source_from
 from flashkm.errors import InputError
 from flashkm.model import Model
 from flashkm.sources import Source
+from flashkm.sources.formats import is_text_table
+from flashkm.sources.locations import public
 from flashkm.sources.parquet import NoVectorsError
 from flashkm.store import Budget, Rows
 from flashkm.tables import Scaled, Scaling, TableOptions, export, read_table, table_of
-from flashkm.tables.options import DECIMAL_MARKS, MISSING, is_text_table
+from flashkm.tables.options import DECIMAL_MARKS, MISSING
 from flashkm.tables.scaling import SCALES
 
 LABELS, CENTROIDS, UNSCALED = "labels.csv", "centroids.csv", "centroids_unscaled.npy"
@@ -45,13 +47,19 @@ def _open(options: argparse.Namespace, described: dict[str, Any]) -> Source:
     given: dict[str, Any] = {
         name: value for name in fields if (value := getattr(options, name, ())) not in (None, ())
     }
-    is_named = options.column or options.dtype or options.dim
-    if is_named or not (options.columns or is_text_table(options.data[0])):
+    first = public(options.data[0])
+    is_named, is_text = options.column or options.dtype or options.dim, is_text_table(first)
+    if is_named and is_text:
+        raise InputError(
+            f"{first} is a table, and --column, --dtype and --dim are for files of vectors; "
+            "choose its columns with --columns"
+        )
+    if is_named or not (options.columns or is_text):
         try:
             source = source_from(options)
-        except NoVectorsError:
+        except NoVectorsError as error:
             if is_named:
-                raise
+                raise InputError(f"{error}. Choose plain columns with --columns") from None
         else:
             if given:
                 option = next(iter(given)).replace("_", "-")

@@ -12,6 +12,7 @@ from flashkm.sources.file import Hints, PlainFile, check_size
 from flashkm.sources.locations import Location
 
 _BIN_HEADERS = struct.Struct("<II"), struct.Struct("<QQ")
+_ZIP = b"PK\3\4"
 
 
 def _whole_rows(location: Location, row_bytes: int, layout: str) -> int:
@@ -26,6 +27,11 @@ def _whole_rows(location: Location, row_bytes: int, layout: str) -> int:
 
 def open_raw(location: Location, hints: Hints) -> PlainFile:
     dtype, dim = hints.dtype, hints.dim
+    if location.head(len(_ZIP)) == _ZIP:
+        raise InputError(
+            f"{location.name} is a zip archive, as numpy.savez and torch.save write; load it, "
+            "and save the vectors with numpy.save"
+        )
     if dtype is None or dim is None:
         raise InputError(f"{location.name} holds raw values, so give the dtype and the dim")
     rows = _whole_rows(location, dim * dtype.itemsize, f"{dim:,} {dtype} values")

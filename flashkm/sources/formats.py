@@ -32,6 +32,18 @@ READERS: dict[str, Callable[[Location, Hints], VectorFile]] = {
 }
 _ALIASES = {".pq": ".parquet", ".h5": ".hdf5"}
 _SIGNATURES = {b"\x93NUMPY": ".npy", b"PAR1": ".parquet", b"\x89HDF\r\n\x1a\n": ".hdf5"}
+_TO_NPY = "load it, and save the vectors with numpy.save"
+_TO_TABLE = "save it as CSV or Parquet"
+# Their bytes would pass for raw values, if their size happened to fit.
+_CONVERT = {
+    **dict.fromkeys((".npz", ".pkl", ".pickle", ".pt", ".pth", ".safetensors"), _TO_NPY),
+    **dict.fromkeys((".xlsx", ".xls", ".json", ".jsonl", ".feather", ".arrow"), _TO_TABLE),
+    **dict.fromkeys((".zip", ".tar", ".gz", ".bz2", ".xz", ".zst"), "unpack it first"),
+}
+
+
+def is_text_table(path: str) -> bool:
+    return bool(re.search(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|zst))?$", path, re.IGNORECASE))
 
 
 def format_of(name: str) -> str | None:
@@ -47,11 +59,18 @@ def _format_by_content(location: Location, hints: Hints) -> str:
     for signature, suffix in _SIGNATURES.items():
         if head.startswith(signature):
             return suffix
+    name = public(location.name)
+    if is_text_table(name):
+        raise InputError(
+            f"{name} is a table, not a file of vectors. Tables are read by flashkm.open_table, "
+            "and by the commands fit, assign, select-k and report"
+        )
+    if (suffix := PurePosixPath(name).suffix.lower()) in _CONVERT:
+        raise InputError(f"{name} is a {suffix} file, which is not read; {_CONVERT[suffix]}")
     if hints.dtype is None or hints.dim is None:
         raise InputError(
             f"{location.name} is in no known format ({', '.join(READERS)}). "
-            "If it holds raw values, give the dtype and the dim. Tables are read by open_table, "
-            "and by fit, assign, select-k and report if named .csv or .tsv"
+            "If it holds raw values, give the dtype and the dim; if it is a table, name it .csv"
         )
     return ".raw"
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from flashkm.errors import InputError
 from flashkm.settings import check_choice
 from flashkm.sources import Source
 from flashkm.tables.options import TableOptions
@@ -54,6 +55,12 @@ def open_table(
     header_row : the header's row, from 1, or 0 for none, if that cannot be told
     like : an opened table whose columns, scaling and means are used, as `predict` needs
     """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(
+            f"open_table takes a path, not {type(path).__name__}; fit takes arrays and data frames"
+        )
+    if not isinstance(like, Scaled | None):
+        raise InputError(f"like must be a table from open_table, not {type(like).__name__}")
     check_choice("scale", scale, SCALES)
     options = TableOptions(columns, exclude, missing, decimal, header_row)
     table = read_table([os.fspath(path)], options.like(like.describe()) if like else options)

@@ -1,5 +1,6 @@
 """The first pass over a table: what each column holds, and how its numbers are written."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -89,6 +90,8 @@ def decimal_mark(
     the choice matters and nothing in the table settles it."""
     where = f"column {column.name!r} of {reader.name}"
     if column.stray:
+        if not reader.delimiter and re.match(r"<\w*list<", column.stray.text):
+            raise InputError(f"{where} holds lists; for vectors, give --column, not --columns")
         is_at_top = reader.delimiter and column.stray.text in column.head[:3]
         hint = ". If the header is in that row, give --header-row" if is_at_top else ""
         raise InputError(

@@ -1,7 +1,6 @@
 """How a table is to be read."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +12,6 @@ from flashkm.settings import check_choice, check_integer
 
 MISSING = ("drop", "mean")
 DECIMAL_MARKS = (".", ",")
-
-
-def is_text_table(path: str) -> bool:
-    return bool(re.search(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|zst))?$", path, re.IGNORECASE))
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,3 +91,8 @@ def test_nan_in_the_sample_is_named_by_its_row_in_the_whole():
     x[row, 1] = np.nan
     with pytest.raises(InputError, match=f"row {row} of X has NaN"):
         silhouette_score(x, labels, sample_size=20)
+
+
+def test_labels_are_not_taken_for_centroids():
+    with pytest.raises(InputError, match="centroids must be a 2D array"):
+        silhouette_score(np.eye(4), centroids=np.arange(4))

@@ -153,6 +153,23 @@ def test_hints_that_are_missing_or_wrong(tmp_path, form, hints, message):
         open_vectors(tmp_path, **hints)
 
 
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("x.npz", "is a .npz file.*numpy.save"),
+        ("x.npy", "is a zip archive"),
+        ("x.bin", "is a zip archive"),
+        ("x.csv", "is a table.*open_table"),
+        ("x.fvecs.gz", "unpack it first"),
+    ],
+)
+def test_another_programs_file_is_not_taken_for_raw_values(tmp_path, name, message):
+    with (tmp_path / name).open("wb") as file:
+        np.savez(file, vectors())
+    with pytest.raises(InputError, match=message):
+        open_vectors(tmp_path / name, dtype="uint8", dim=1)
+
+
 def npy_header(path, shape, descr="<f4"):
     with path.open("wb") as file:
         header = {"descr": descr, "fortran_order": False, "shape": shape}

@@ -10,6 +10,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 from flashkm import KMeans, open_table
 from flashkm.cli import main
+from flashkm.errors import InputError
 from flashkm.sources import ArraySource
 from flashkm.tables import Scaled, Scaling
 from tests.test_tables.test_reading import CLEAN, SAVED
@@ -160,3 +161,28 @@ def test_the_input_is_never_replaced(tmp_path):
     before = (tmp_path / "people.csv").rename("labels.csv").read_bytes()
     assert run("fit labels.csv -k 2 -o .") == 1
     assert (tmp_path / "labels.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit people.csv -k 2 -o m --column age", "choose its columns with --columns"),
+        ("fit people.csv -k 2 -o m --dtype uint8 --dim 1", "people.csv is a table"),
+        ("fit people.parquet -k 2 -o m --column age", "Choose plain columns with --columns"),
+        ("fit people.parquet -k 2 -o m --columns emb", "give --column, not --columns"),
+        ("fit people.csv -k 2 -o people.parquet", "people.parquet is a file"),
+        ("assign model people.csv -o out --id-column id", "labels.csv will list"),
+    ],
+)
+def test_an_option_for_another_kind_of_file_is_explained(capsys, command, message):
+    table = pyarrow.table({"age": PEOPLE[:, 0], "emb": PEOPLE.tolist()})
+    pyarrow.parquet.write_table(table, "people.parquet")
+    assert (run("fit people.csv -k 2 -o model"), run(command)) == (0, 1)
+    assert message in capsys.readouterr().err
+
+
+def test_open_table_names_an_argument_of_the_wrong_kind():
+    with pytest.raises(InputError, match="takes a path, not ndarray"):
+        open_table(PEOPLE)
+    with pytest.raises(InputError, match="like must be a table from open_table, not KMeans"):
+        open_table("people.csv", like=KMeans())
