@@ -16,18 +16,23 @@ struct FixedPoint {
   double radix;  // 2^bits to encode, 2^-bits to decode
   double unit;   // 2^-exponent to encode, 2^exponent to decode
 
-  // Moves a value's digits, `stride` apart, into one sum and out of another unless that is null.
-  FK_DEVICE void move(double value, Counter* into, Counter* from, int stride) const {
+  // Calls `use(limb, digit)` for each of a value's digits that is not zero.
+  template <class Use> FK_DEVICE void encode(double value, Use use) const {
     double rest = __dmul_rn(value, unit);
 #pragma unroll 1
     for (int limb = 0; limb < limbs && rest != 0; ++limb) {
       const double digit = rint(rest);
       rest = __dmul_rn(__dsub_rn(rest, digit), radix);
-      if (digit == 0) continue;
-      const Counter bits = __double2ll_rn(digit);
-      atomicAdd(into + Offset(limb) * stride, bits);
-      if (from) atomicAdd(from + Offset(limb) * stride, 0 - bits);
+      if (digit != 0) use(limb, Counter(__double2ll_rn(digit)));
     }
+  }
+
+  // Moves a value's digits, `stride` apart, into one sum and out of another unless that is null.
+  FK_DEVICE void move(double value, Counter* into, Counter* from, int stride) const {
+    encode(value, [&](int limb, Counter digit) {
+      atomicAdd(into + Offset(limb) * stride, digit);
+      if (from) atomicAdd(from + Offset(limb) * stride, 0 - digit);
+    });
   }
 
   FK_DEVICE double decode(const long long* digits, int stride) const {
@@ -117,6 +122,50 @@ commit(ROWS_PARAMETERS, const double* weights, const double* centroids, const in
     if (local_digits[i]) atomicAdd(&digits[i], local_digits[i]);
   }
   if (t == 0 && tally && moved) atomicAdd(&tally[MOVED], moved);
+}
+
+// Adds every row to the sums, in an `order` by label. A thread takes one column, or the mass, of a
+// run of rows. It adds up the two top limbs in registers, and so takes few atomics.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+add_sorted(ROWS_PARAMETERS, const double* weights, const int* labels, const int* order,
+           Counter* digits, FORMATS_PARAMETERS) {
+  constexpr int RUN = 64;
+  const Rows rows = ROWS_ARGUMENTS;
+  const Offset width = Offset(value_limbs) * d + mass_limbs;
+  for (Offset i = grid_thread(); i / (d + 1) * RUN < n; i += grid_threads()) {
+    const Offset first = i / (d + 1) * RUN, end = min(first + RUN, Offset(n));
+    const int f = i % (d + 1), stride = f < d ? d : 1;
+    const FixedPoint format = f < d ? FixedPoint{value_limbs, value_radix, value_unit}
+                                    : FixedPoint{mass_limbs, mass_radix, mass_unit};
+    Counter* const column = digits + (f < d ? f : width - mass_limbs);
+    Counter high = 0, low = 0;
+    int label = 0;
+    const auto add = [&](int limb, Counter digit) {
+      if (digit) atomicAdd(column + label * width + Offset(limb) * stride, digit);
+    };
+    for (Offset place = first; place < end; place += BATCH) {
+      int ids[BATCH], theirs[BATCH];
+      double stored[BATCH];
+#pragma unroll
+      for (int b = 0; b < BATCH; ++b) theirs[b] = labels[ids[b] = order[min(place + b, end - 1)]];
+      rows.typed([&](auto* all) {
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b) stored[b] = as_double(all[Offset(ids[b]) * d + f % d]);
+      });
+#pragma unroll
+      for (int b = 0; b < BATCH; ++b) {
+        if (place + b >= end) break;
+        if (theirs[b] != label) add(0, high), add(1, low), high = low = 0, label = theirs[b];
+        const double weight = weights ? weights[ids[b]] : 1;
+        const double value = f < d ? __dmul_rn(weight, rows.normalised(stored[b], ids[b])) : weight;
+        format.encode(value, [&](int limb, Counter digit) {
+          high += limb == 0 ? digit : 0, low += limb == 1 ? digit : 0;
+          if (limb > 1) add(limb, digit);
+        });
+      }
+    }
+    add(0, high), add(1, low);
+  }
 }
 
 // Adds the matrix's rows to `totals`. A thread takes a run of one column.

@@ -21,13 +21,18 @@ extern "C" __global__ void find_ranges(int n, const int* labels, const float* ow
 }
 
 // Counts the rows in `bins`. If those hold each bin's first place, it also writes `order`.
+// With one grade, `own` and `ranges` are not read.
 extern "C" __global__ void fill_bins(int n, const int* labels, const float* own,
                                      const uint2* ranges, int grades, int* bins, int* order) {
   for (Offset row = grid_thread(); row < n; row += grid_threads()) {
     const int label = labels[row];
-    const float most = __uint_as_float(ranges[label].x), least = __uint_as_float(~ranges[label].y);
-    const float share = (__uint_as_float(distance_bits(own[row])) - least) / (most - least);
-    const int grade = share > 0 ? int(fminf(share * grades, grades - 1)) : 0;
+    int grade = 0;
+    if (grades > 1) {
+      const uint2 range = ranges[label];
+      const float most = __uint_as_float(range.x), least = __uint_as_float(~range.y);
+      const float share = (__uint_as_float(distance_bits(own[row])) - least) / (most - least);
+      if (share > 0) grade = int(fminf(share * grades, grades - 1));
+    }
     const int place = atomicAdd(&bins[label * grades + grade], 1);
     if (order) order[place] = int(row);
   }

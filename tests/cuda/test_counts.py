@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import flashkm
-from flashkm.backends.contract import Tally, TileBounds
+from flashkm.backends.contract import Sums, Tally, TileBounds
+from flashkm.backends.cpu import CpuBackend
 from flashkm.backends.cuda import catalog
 from flashkm.backends.cuda.backend import CudaBackend
+from flashkm.backends.fixed import FixedPoint
 from flashkm.geometry import frame_of
 from flashkm.lloyd import lloyd
 from tests import oracle
@@ -158,6 +160,27 @@ def test_the_two_nearest_take_few_float64_distances(device, tensor):
     assert (labels == np.argsort(oracle.distances(x, centroids))[:, :2]).all()
     read = device.counts.global_bytes_read[catalog.search("neighbours", tensor)]
     assert read < 30 * n * 12 * d  # a distance reads a float32 row and a float64 centroid
+
+
+@pytest.mark.parametrize(("dtype", "cosine"), [("f2", False), ("f4", True), ("f8", False)])
+def test_a_first_pass_adds_up_sorted_rows_before_it_takes_an_atomic(device, dtype, cosine):
+    (n, k, d), found = (1001, 20, 110), []
+    (x, centroids), weights = blobs(n, k, d, dtype), np.linspace(0, 3, n)
+    x[0, 0] *= 1e-4
+    form = FixedPoint(limbs=3, bits=40, exponent=-30 if dtype != "f8" else 5)
+    for backend in (CpuBackend(), CudaBackend(device)):
+        sums = Sums(backend.zeros((k, 3 * d + 3), np.int64), form, form)
+        table = backend.prepare(backend.upload(centroids), frame_of(centroids))
+        labels, tally = backend.zeros((n,), np.int32), backend.zeros((len(Tally),), np.int64)
+        chunk = backend.load(x, weights, cosine)
+        device.reset_counts()
+        backend.assign(chunk, table, labels, tally, fresh=True, sums=sums)
+        found.append(backend.download(sums.digits))
+    assert (found[0] == found[1]).all()
+    written = device.counts.global_bytes_written
+    third_limbs = n * (d + 1)  # at most; they take an atomic each
+    assert written["commit"] < 5 * n
+    assert written["add_sorted"] // 8 <= 2 * (d + 1) * (16 + k) + third_limbs * (dtype == "f8")
 
 
 def span(costs, blocks):

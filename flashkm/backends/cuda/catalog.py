@@ -24,7 +24,7 @@ KERNELS = {
     "bounds.cu": ("age_points", "weigh_tiles"),
     "rectangle.cu": tuple(rectangle(a, b) for a in (False, True) for b in (False, True)),
     "exact.cu": ("nearest_exact", "all_distances"),
-    "sums.cu": ("commit", "add_columns", "update"),
+    "sums.cu": ("commit", "add_sorted", "add_columns", "update"),
     "tiles.cu": ("find_ranges", "fill_bins", "scan_bins"),
     "closer.cu": tuple(search(a, b) for a in ("find_closer", "neighbours") for b in (False, True)),
     "seeds.cu": (

@@ -25,6 +25,8 @@ _PARTIAL_BYTES = 20 * TILE  # a Nearest for each of a block's rows; the exact ke
 _STAGES = 3  # tensor, portable, exact
 _SCHEDULE_GRADES = 32  # GRADES in margins.cuh
 _MAX_LOCAL_DIGITS = 4096
+_SORTED_ROWS = 4  # for each cluster, from which sorting a first pass saves most of its atomics
+_SORTED_RUN = 64  # RUN in `add_sorted`
 _MAX_GRADES, _MAX_BINS, _BIN_ROWS = 256, 2**18, 16
 
 
@@ -128,7 +130,11 @@ def assign(
     )
 
     chunk.fetch("fetch_changed", choices, labels)
-    commit(context, chunk, table.centroids, choices, labels, tally, sums, fresh=fresh)
+    if sums and fresh and not _local_digits(sums) and n >= _SORTED_ROWS * k:
+        commit(context, chunk, table.centroids, choices, labels, tally, None, fresh=True)
+        _add_sorted(context, chunk, labels, sums, lists[:n], choices.reshape((2 * n,))[:k])
+    else:
+        commit(context, chunk, table.centroids, choices, labels, tally, sums, fresh=fresh)
     chunk.end_pass()
 
 
@@ -144,15 +150,32 @@ def commit(
     fresh: bool,
 ) -> None:
     """The centroids are read only for rows with two choices."""
-    digits = None if sums is None else sums.digits
-    count = 0 if digits is None else digits.nbytes // 8
-    local = count if count <= _MAX_LOCAL_DIGITS else 0
+    digits, local = (sums.digits, _local_digits(sums)) if sums else (None, 0)
     context.launch(
         "commit",
         context.blocks(chunk.rows),
         *(*chunk.arguments(), chunk.weights, centroids, choices, fresh, labels, tally),
         *(digits, *formats(sums, encode=True), local),
         shared_bytes=8 * local,
+    )
+
+
+def _local_digits(sums: Sums) -> int:
+    """How many a block adds up in shared memory: all or none."""
+    count = sums.digits.nbytes // 8
+    return count if count <= _MAX_LOCAL_DIGITS else 0
+
+
+def _add_sorted(
+    context: Context, chunk: Chunk, labels: Buffer, sums: Sums, order: Buffer, bins: Buffer
+) -> None:
+    context.clear(bins)
+    _sort(context, labels, None, None, 1, bins, order)
+    context.launch(
+        "add_sorted",
+        context.blocks(-(-chunk.rows // _SORTED_RUN) * (chunk.dim + 1)),
+        *(*chunk.arguments(), chunk.weights, labels, order, sums.digits),
+        *formats(sums, encode=True),
     )
 
 
@@ -178,9 +201,23 @@ def form_tiles(context: Context, scratch: Scratch, labels: Buffer, bounds: TileB
     for buffer in (ranges, bins, bounds.margins):
         context.clear(buffer)
     context.launch("find_ranges", grid, n, labels, bounds.own, ranges)
-    context.launch("fill_bins", grid, n, labels, bounds.own, ranges, grades, bins, None)
-    context.launch("scan_bins", 1, k * grades, bins)
-    context.launch("fill_bins", grid, n, labels, bounds.own, ranges, grades, bins, bounds.order)
+    _sort(context, labels, bounds.own, ranges, grades, bins, bounds.order)
+
+
+def _sort(
+    context: Context,
+    labels: Buffer,
+    own: Buffer | None,
+    ranges: Buffer | None,
+    grades: int,
+    bins: Buffer,
+    order: Buffer,
+) -> None:
+    """`bins` is zero."""
+    n = labels.shape[0]
+    context.launch("fill_bins", context.blocks(n), n, labels, own, ranges, grades, bins, None)
+    context.launch("scan_bins", 1, bins.shape[0], bins)
+    context.launch("fill_bins", context.blocks(n), n, labels, own, ranges, grades, bins, order)
 
 
 def _batch(groups: Groups | None) -> tuple[Argument, ...]:
