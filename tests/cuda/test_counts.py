@@ -66,6 +66,11 @@ def test_an_empty_cluster_is_refilled_where_the_sums_are(iterations, metric):
     assert model.history_[0].empty == 2
     assert iterations[0].bytes_to_host <= 12 * n + 72 * k + 32 < k * d * 2
     assert iterations[0].bytes_to_device == 20 * d  # the frame
+    refilled = iterations[0]
+    iterations.clear()
+    full = flashkm.KMeans(k, device="cuda", **options | {"init": x[:k]}).fit(x)
+    assert full.history_[0].empty == 0
+    assert refilled.peak_bytes - iterations[0].peak_bytes <= 8 * n < 8 * k * d
 
 
 def test_a_batchs_finished_problems_are_held_on_the_device(iterations):
