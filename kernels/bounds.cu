@@ -1,5 +1,5 @@
 // What precedes the rectangle once the centroids have moved: which rows to evaluate, or which tiles
-// first. These kernels do little arithmetic, so they run apart from it, with more threads in flight.
+// first. These kernels do little arithmetic, so they run apart, with more threads in flight.
 #include "hamerly.cuh"
 #include "margins.cuh"
 

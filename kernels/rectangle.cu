@@ -1,11 +1,11 @@
 // The hot kernel: the nearest centroids of (some rows) among (some centroids), with no distance
 // ever stored.
 //
-// One tile may have a hundred times the candidates of the next, so the grid is persistent and blocks
-// draw tiles from a counter, the heaviest first. A block takes 128 gathered rows, lists up to 1024
-// centroids, and has its engine sweep them a panel at a time. Thread t then speaks for row t: it
-// gives the row a label, or two candidates for `commit` to settle, or a place in the queue of a
-// wider kernel.
+// One tile may have a hundred times the candidates of the next, so the grid is persistent and
+// blocks draw tiles from a counter, the heaviest first. A block takes 128 gathered rows, lists up
+// to 1024 centroids, and has its engine sweep them a panel at a time. Thread t then speaks for row
+// t: it gives the row a label, or two candidates for `commit` to settle, or a place in the queue of
+// a wider kernel.
 #include "margins.cuh"
 #include "portable.cuh"
 #include "ranking.cuh"

@@ -52,7 +52,8 @@ draw_top(int n, const double* weights, const double* nearest, unsigned long long
   const int t = threadIdx.x;
   if (t == 0) prefix = found = 0, wanted = count;
   for (Offset row = t; row < n; row += THREADS) {
-    priorities[row] = __double_as_longlong(__ddiv_rn(cost(weights, nearest, row), uniform(key, row)));
+    const double priority = __ddiv_rn(cost(weights, nearest, row), uniform(key, row));
+    priorities[row] = __double_as_longlong(priority);
   }
   for (int shift = 56; shift >= 40; shift -= 8) {
     if (t < 256) bins[t] = 0;
