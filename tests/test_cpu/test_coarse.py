@@ -16,7 +16,7 @@ from tests.test_cpu.test_bounds import check_passes
 def _score(chunk, table, mine, count):
     chunk, table, mine = spans(chunk, table, mine)
     zero, rows, panels = np.int64(0), np.int64(PANEL), mine.panels
-    narrow.pack(chunk, mine.ids, rows, table, panels)
+    narrow.pack(chunk, mine.ids, rows, table, panels, mine.ids[:0])
     coarse.pack(panels, zero, rows)
     coarse.score(table, panels, zero, mine.picks[:count], panels.scores, chunk, mine.ids[:0])
 

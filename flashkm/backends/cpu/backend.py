@@ -12,7 +12,7 @@ from flashkm.backends.cpu.neighbours import neighbours
 from flashkm.backends.cpu.points import assign_rows
 from flashkm.backends.cpu.prepare import fill_table
 from flashkm.backends.cpu.rows import Chunk, chunk_of, magnitudes, padded, with_norms
-from flashkm.backends.cpu.screen import HALF, PANEL
+from flashkm.backends.cpu.screen import PANEL
 from flashkm.backends.cpu.threads import (
     LONG_WORK,
     default_threads,
@@ -232,7 +232,7 @@ class CpuBackend:
 
     def all_distances(self, chunk: Chunk, centroids: np.ndarray, out: np.ndarray) -> None:
         def measure(start: int, stop: int) -> None:
-            buffer = np.empty((HALF, padded(chunk.dim)))
+            buffer = screen.aligned((4, padded(chunk.dim)), np.float64)
             exact.all_distances(chunk, centroids, out, buffer, start, stop)
 
         threads = self.exact_threads(out.size, chunk.dim)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flashkm.backends.cpu.jit import inline, step
-from flashkm.backends.cpu.machine import prefetch
+from flashkm.backends.cpu.machine import own_frame, prefetch
 from flashkm.backends.cpu.rows import Chunk, prefetch_row
 from flashkm.backends.cpu.screen import WIDTH, Panels, Table
 
@@ -38,6 +38,7 @@ def scorer(codes_of: Callable[..., Any], score_some: Callable[..., Any], walked:
     ) -> None:
         """Fill `out` for the packed rows from `first` and the centroids in `picks`, and meanwhile
         fetch the `upcoming` rows. Past their ends, `picks` is read and `out` written."""
+        own_frame()
         codes, q, stop = codes_of(table), 0, len(picks)
         groups = max(1, -(-stop // WIDTH))
         fetched, share = 0, -(-len(upcoming) // groups)

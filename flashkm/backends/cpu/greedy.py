@@ -46,7 +46,7 @@ def find_closer(
         for r in range(PANEL):
             mine.ids[r] = min(first + r, stop - 1)
             mine.lanes[0, r] = np.sqrt(nearest[offset + mine.ids[r]]) * table.scale
-        pack(chunk, mine.ids, np.int64(PANEL), table, panels)
+        pack(chunk, mine.ids, np.int64(PANEL), table, panels, mine.ids[:0])
         score(table, panels, zero, mine.picks[:proposals], panels.scores, chunk, mine.ids[:0])
         highest = limit(load(mine.lanes, 0, PANEL), errors(table, panels, zero))
         rows_here = (1 << min(PANEL, stop - first)) - 1

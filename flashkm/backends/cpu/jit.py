@@ -22,7 +22,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def step(function: Callable[..., Any]) -> Any:
     """A function that only compiled code calls."""
-    return numba.njit(**_INNER)(function)
+    return numba.njit(forceinline=False, **_INNER)(function)  # else it is as its first caller
 
 
 def inline(function: Callable[..., Any]) -> Any:

@@ -240,6 +240,21 @@ def prefetch(array: Any, offset: Any) -> Any:
 
 
 @instruction
+def own_frame() -> Any:
+    """Keep the calling function apart from its callers, with a stack aligned to a cache line.
+
+    Its loops then get the same registers whoever calls, and no vector that is put aside on the
+    stack straddles two pages, which can double a loop's time.
+    """
+
+    def emit(_: Any, builder: Any) -> None:
+        builder.function.attributes.add("noinline")
+        builder.function.attributes.alignstack = 64
+
+    return types.void, emit
+
+
+@instruction
 def fetch_add(counters: Any, index: Any, amount: Any) -> Any:
     """Add to an int64 that threads share, and return what it was."""
 

@@ -80,6 +80,13 @@ def move_rows(
                 add_one(weight, mass, digits[cluster], values[0] * chunk.dim, np.int64(1))
 
 
+@inline
+def _to_float(digit: int) -> float:
+    """As a plain conversion rounds it, but in a form that AVX2 can do four at a time."""
+    high, low = np.int32(digit >> 32), view((digit & 0xFFFFFFFF) + _ROUNDER_BITS, np.float64)
+    return np.float64(high) * 2.0**32 + (low - _ROUNDER)
+
+
 @step
 def _decode(digits: np.ndarray, first: int, count: int, form: Format, out: np.ndarray) -> None:
     limbs, scale, base = form
@@ -88,7 +95,7 @@ def _decode(digits: np.ndarray, first: int, count: int, form: Format, out: np.nd
     for limb in range(limbs - 1, -1, -1):
         line = digits[first + limb * count :]
         for f in range(count):
-            out[f] = np.float64(line[f]) + out[f] * (1 / base)
+            out[f] = _to_float(line[f]) + out[f] * (1 / base)
     for f in range(count):
         out[f] *= 1 / scale
 

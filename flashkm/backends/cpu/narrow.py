@@ -48,48 +48,54 @@ def _rho(table: Table) -> float:
 
 
 @inline
-def _round(panels: Panels, r: int, f: int, inverse: np.ndarray, first: int) -> Any:
-    """Sixteen values of a centred row as eight pairs of int16."""
-    values = load(panels.centred, r * panels.centred.shape[1] + f, 16)
-    words = view(fma(values, inverse[first + r], ROUNDER), np.int32)
-    return view(convert(words, np.int16), np.int32)
+def _round(row: np.ndarray, pair: int, pairs: int, inverse: float) -> Any:
+    """Eight pairs of int16: one value from the first half of a centred row, one from the second."""
+    low = view(fma(load(row, pair, 8), inverse, ROUNDER), np.int32)
+    high = view(fma(load(row, pairs + pair, 8), inverse, ROUNDER), np.int32)
+    return (low & 0xFFFF) | (high << 16)
 
 
 @step
-def pack(chunk: Chunk, ids: np.ndarray, count: int, table: Table, panels: Panels) -> None:
-    """Round the rows `ids[:count]`, a multiple of HALF, into `panels`."""
-    pitch = panels.centred.shape[1]
-    for first in range(0, count, HALF):
+def pack(
+    chunk: Chunk, ids: np.ndarray, count: int, table: Table, panels: Panels, upcoming: np.ndarray
+) -> None:
+    """Round the rows `ids[:count]`, a multiple of HALF, into `panels`. Meanwhile, fetch a quarter
+    as many of the `upcoming` rows."""
+    rows, inverse, pairs = panels.centred, panels.partial[0], table.codes.shape[1]
+    for first in range(0, count, 8):
         floor = table.floor + centre(chunk, ids[first:], table, panels)
-        for r in range(0, HALF, 8):
-            store(panels.squares, first + r, totals(panels.partial[r:]))
-        length = sqrt(load(panels.squares, first, HALF))
+        length = sqrt(totals(panels.partial))
         usable = length < LONGEST
         unit = where(usable, maximum(length, SHORTEST) / _LENGTH, 0.0)
-        inverse = panels.steps
-        store(inverse, first, where(usable, 1.0 / unit, 0.0))
+        store(inverse, 0, where(usable, 1.0 / unit, 0.0))
 
-        for r in range(0, HALF, 8):
-            at = first * pitch // 2 + r
-            square = full(8, np.int32(0))
-            for f in range(0, pitch, 16):
-                columns = transposed(
-                    _round(panels, r, f, inverse, first),
-                    _round(panels, r + 1, f, inverse, first),
-                    _round(panels, r + 2, f, inverse, first),
-                    _round(panels, r + 3, f, inverse, first),
-                    _round(panels, r + 4, f, inverse, first),
-                    _round(panels, r + 5, f, inverse, first),
-                    _round(panels, r + 6, f, inverse, first),
-                    _round(panels, r + 7, f, inverse, first),
-                )
-                for column in columns:
-                    store(panels.codes, at, column)
-                    square += multiply_pairs(column, column)
-                    at += HALF
-            store(panels.squares, first + r, convert(square, np.float32))
+        columns, lane = panels.codes[first // HALF], first % HALF
+        fetch = upcoming[min(first // 4, len(upcoming)) :]
+        stride = 2 * chunk.itemsize if len(fetch) else 0
+        a, b = row_to_fetch(chunk, fetch, 0), row_to_fetch(chunk, fetch, 1)
+        square = full(8, np.int32(0))
+        for pair in range(0, pairs, 8):
+            prefetch(a, pair * stride)
+            prefetch(b, pair * stride)
+            turned = transposed(
+                _round(rows[0], pair, pairs, inverse[0]),
+                _round(rows[1], pair, pairs, inverse[1]),
+                _round(rows[2], pair, pairs, inverse[2]),
+                _round(rows[3], pair, pairs, inverse[3]),
+                _round(rows[4], pair, pairs, inverse[4]),
+                _round(rows[5], pair, pairs, inverse[5]),
+                _round(rows[6], pair, pairs, inverse[6]),
+                _round(rows[7], pair, pairs, inverse[7]),
+            )
+            for i, column in enumerate(turned):
+                store(columns[pair + i], lane, column)
+                square += multiply_pairs(column, column)
+        for pair in range(pairs, len(columns)):  # these came from values that other pairs hold
+            extra = load(columns[pair], lane, 8)
+            square -= multiply_pairs(extra, extra)
+            store(columns[pair], lane, full(8, np.int32(0)))
 
-        squares = where(usable, load(panels.squares, first, HALF) * unit * unit, 0.0)
+        squares = where(usable, convert(square, np.float32) * unit * unit, 0.0)
         error = fma(sqrt(squares), 2 * _rho(table), floor)
         store(panels.steps, first, unit)
         store(panels.squares, first, squares)

@@ -36,7 +36,7 @@ def neighbours(
         count = min(PANEL, stop - first)
         for r in range(PANEL):
             mine.ids[r] = first + min(r, count - 1)
-        pack(chunk, mine.ids, np.int64(PANEL), table, panels)
+        pack(chunk, mine.ids, np.int64(PANEL), table, panels, mine.ids[:0])
         score(table, panels, zero, mine.picks[:clusters], panels.scores, chunk, mine.ids[:0])
 
         for rank in range(last + 1):

@@ -1,5 +1,6 @@
 """A pass in which some rows meet all centroids: those whose point bounds fail, or every row."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from flashkm.backends.cpu import coarse, narrow, single, wide
 from flashkm.backends.cpu.exact import distance
 from flashkm.backends.cpu.jit import inline, kernel, step
-from flashkm.backends.cpu.machine import fetch_add
+from flashkm.backends.cpu.machine import count_bits, fetch_add
 from flashkm.backends.cpu.rows import Chunk, read_row
 from flashkm.backends.cpu.screen import PANEL, SLACK, WIDTH, Table, limit, reach_of
 from flashkm.backends.cpu.settle import (
@@ -23,7 +24,7 @@ from flashkm.backends.cpu.settle import (
     rank_scores,
     settle,
 )
-from flashkm.backends.cpu.simd import bits, full, load, minimum, store, where
+from flashkm.backends.cpu.simd import bits, convert, full, gather, load, minimum, store, where
 from flashkm.backends.cpu.spans import spans
 
 _SHORT_ROW = 32  # bytes up to which the hardware fetches ascending rows in time by itself
@@ -44,23 +45,44 @@ def _pick_range(table: Table, picks: np.ndarray, first: int, count: int) -> Any:
     return fastest, most, next_most
 
 
+def _loosener(lanes: int) -> Callable[..., Any]:
+    @inline
+    def loosen(table: Table, shared: Pass, row: int, farthest: Any) -> int:
+        """Loosen some rows' bounds by the drift. Returns a bit for each row where they fail."""
+        fastest, most, next_most = farthest
+        labels = load(shared.labels, row, lanes)
+        high = (load(shared.upper, row, lanes) + gather(table.drift, labels)) * UP
+        others = where((labels < fastest) | (labels > fastest), full(lanes, most), next_most)
+        low = load(shared.lower, row, lanes) * DOWN - others
+        store(shared.upper, row, high)
+        store(shared.lower, row, low)
+        return bits(high < low) ^ ((1 << lanes) - 1)
+
+    return loosen
+
+
+_loosen_many, _loosen_one = _loosener(8), _loosener(1)
+# For each byte, the positions of its set bits, and then of the others.
+_SET_BITS = np.array([sorted(range(8), key=lambda i: ~byte >> i & 1) for byte in range(256)], "u1")
+
+
 @step
 def _select_rows(
     table: Table, shared: Pass, ids: np.ndarray, count: int, start: int, stop: int, farthest: Any
 ) -> int:
-    """Loosen a run's point bounds by the drift, and append the rows where they fail to `ids`."""
+    """Append to `ids` the rows of a run whose point bounds fail."""
     if shared.fresh or not len(shared.lower):
         for row in range(start, stop):
             ids[count + row - start] = row
         return count + stop - start
-    fastest, most, next_most = farthest
-    for row in range(start, stop):
-        label = shared.labels[row]
-        high = (shared.upper[row] + table.drift[label]) * UP
-        low = shared.lower[row] * DOWN - (next_most if label == fastest else most)
-        shared.upper[row], shared.lower[row] = high, low
+    whole = stop - (stop - start) % 8
+    for row in range(start, whole, 8):
+        failed = _loosen_many(table, shared, row, farthest)
+        store(ids, count, convert(load(_SET_BITS, 8 * failed, 8), np.int32) + row)
+        count += count_bits(failed)
+    for row in range(whole, stop):
         ids[count] = row
-        count += not high < low
+        count += _loosen_one(table, shared, row, farthest)
     return count
 
 
@@ -96,7 +118,7 @@ def _sift(
         scores = load(rough, q * PANEL, PANEL)
         best, likely = minimum(scores, best), where(scores < best, q, likely)
     store(mine.labels, 0, likely)
-    first = zero
+    first: Any = zero
     for r in range(PANEL):
         q = np.int64(mine.labels[0, r])
         picks[first] = lowest + q
@@ -142,7 +164,8 @@ def _label_rows(
         elif len(table.singles):
             known = single.score_and_rank(chunk, ids, table, mine, clusters, upcoming)
         else:
-            narrow.pack(chunk, ids, np.int64(PANEL), table, panels)
+            narrow.pack(chunk, ids, np.int64(PANEL), table, panels, upcoming)
+            upcoming = upcoming[min(PANEL // 4, len(upcoming)) :]
             known, doubt = narrow.errors(table, panels, zero), narrow.doubt(table, panels, zero)
             if clusters >= _SIFT_FROM and may_sift(table, mine):
                 left, is_sifted = _sift(chunk, table, mine, clusters, known, upcoming), True

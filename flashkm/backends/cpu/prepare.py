@@ -20,7 +20,7 @@ def fill_table(
     for first in range(start, stop, HALF):
         for r in range(HALF):
             ids[r] = min(first + r, stop - 1)
-        pack(chunk, ids, np.int64(HALF), table, panels)
+        pack(chunk, ids, np.int64(HALF), table, panels, ids[:0])
         count = min(HALF, stop - first)
         if len(table.coarse.codes):
             keep_centroids(table, panels, first, count)
@@ -29,13 +29,14 @@ def fill_table(
             for pair in range(table.codes.shape[1]):
                 table.codes[j, pair] = panels.codes[0, pair, r]
             table.steps[j], table.squares[j] = -2 * panels.steps[r], panels.squares[r]
+            read_row(chunk, j, panels.row)
             if len(table.singles):
                 square = 0.0
                 for f in range(chunk.dim):
-                    table.singles[j, f] = -2 * panels.centred[r, f]
-                    square += np.float64(panels.centred[r, f]) ** 2
+                    centred = np.float32(panels.row[f] * table.scale - table.pivot[f])
+                    table.singles[j, f] = -2 * centred
+                    square += np.float64(centred) ** 2
                 table.singles[j, chunk.dim] = square
-            read_row(chunk, j, panels.row)
             moved = np.sqrt(distance(panels.row, table.centroids, j)) * table.scale
             table.drift[j] = moved * (1 + SLACK) + table.floor
             for f in range(chunk.dim):

@@ -67,8 +67,8 @@ class Panels(NamedTuple):
     squares: np.ndarray  # (rows,) float32
     error: np.ndarray  # (rows,) float32, the part of the bound that does not grow with D
     coarse: Coarse  # of one panel
-    centred: np.ndarray  # (HALF, 2 * pairs) float32
-    partial: np.ndarray  # (HALF, 8) float32, each centred row's squared length in lanes
+    centred: np.ndarray  # (8, 2 * pairs + 16) float32, zero past d
+    partial: np.ndarray  # (8, 8) float32, each centred row's squared length in lanes
     singles: np.ndarray  # (d padded, HALF) float32
     wide: np.ndarray  # (d, HALF) float64
     row: np.ndarray  # (d padded,) float64
@@ -133,8 +133,8 @@ def new_panels(rows: int, dim: int, clusters: int) -> Panels:
         np.zeros(rows, np.float32),
         np.zeros(rows, np.float32),
         _new_coarse((PANEL // HALF, _quads(dim), HALF), PANEL),
-        aligned((HALF, 2 * pairs), np.float32),
-        aligned((HALF, 8), np.float32),
+        aligned((8, 2 * pairs + 16), np.float32),
+        aligned((8, 8), np.float32),
         aligned((2 * pairs, HALF), np.float32),
         np.empty((dim, HALF)),
         np.zeros(padded(dim) + 8),
@@ -144,7 +144,7 @@ def new_panels(rows: int, dim: int, clusters: int) -> Panels:
 
 def panel_bytes(rows: int, dim: int, clusters: int) -> int:
     scores = 4 * PANEL * (clusters + PANEL + 4 * WIDTH)
-    return (2 * rows + 19 * HALF) * padded(dim, 16) + 12 * rows + scores
+    return (2 * rows + 17 * HALF) * padded(dim, 16) + 12 * rows + scores
 
 
 @inline

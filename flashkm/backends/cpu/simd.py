@@ -117,7 +117,7 @@ def _define_operator(functions: Sequence[Any], on_floats: str, on_integers: str 
 
 
 _define_operator((operator.add, operator.iadd), "fadd", "add")
-_define_operator((operator.sub,), "fsub", "sub")
+_define_operator((operator.sub, operator.isub), "fsub", "sub")
 _define_operator((operator.mul,), "fmul", "mul")
 _define_operator((operator.truediv,), "fdiv")
 _define_operator((operator.and_,), "", "and_")
@@ -164,6 +164,21 @@ def load_where(array: Any, offset: Any, mask: Any) -> Any:
         pointer = address(context, builder, array, values, at)
         name = f"llvm.masked.load.{_suffix(vector)}.p0"
         return call(builder, name, result, [pointer, I32(1), wanted, result(None)])
+
+    return vector, emit
+
+
+@instruction
+def gather(array: Any, indices: Any) -> Any:
+    """`array[indices]`."""
+    vector = Vector(array.dtype, indices.lanes)
+
+    def emit(context: Any, builder: Any, values: Any, picks: Any) -> Any:
+        result = context.get_value_type(vector)(None)
+        for lane in map(I32, range(vector.lanes)):
+            pointer = address(context, builder, array, values, builder.extract_element(picks, lane))
+            result = builder.insert_element(result, builder.load(pointer), lane)
+        return result
 
     return vector, emit
 

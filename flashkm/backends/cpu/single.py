@@ -21,24 +21,22 @@ _RHO = 2.0**-22
 
 
 @inline
-def _transpose(panels: Panels, dim: int) -> None:
-    """Turn `centred` into `singles`."""
-    rows, pitch = panels.centred, panels.centred.shape[1]
-    for r in range(0, HALF, 8):
-        for f in range(0, dim, 8):
-            at = r * pitch + f
-            columns = transposed(
-                load(rows, at, 8),
-                load(rows, at + pitch, 8),
-                load(rows, at + 2 * pitch, 8),
-                load(rows, at + 3 * pitch, 8),
-                load(rows, at + 4 * pitch, 8),
-                load(rows, at + 5 * pitch, 8),
-                load(rows, at + 6 * pitch, 8),
-                load(rows, at + 7 * pitch, 8),
-            )
-            for i, column in enumerate(columns):
-                store(panels.singles, (f + i) * HALF + r, column)
+def _transpose(panels: Panels, dim: int, lane: int) -> None:
+    """Turn `centred` into eight lanes of `singles`."""
+    rows = panels.centred
+    for f in range(0, dim, 8):
+        columns = transposed(
+            load(rows[0], f, 8),
+            load(rows[1], f, 8),
+            load(rows[2], f, 8),
+            load(rows[3], f, 8),
+            load(rows[4], f, 8),
+            load(rows[5], f, 8),
+            load(rows[6], f, 8),
+            load(rows[7], f, 8),
+        )
+        for i, column in enumerate(columns):
+            store(panels.singles[f + i], lane, column)
 
 
 @inline
@@ -88,14 +86,14 @@ def score_and_rank(
     panels, dim = mine.panels, chunk.dim
     arithmetic = 10 * (dim + 2) * _UNIT
     for half in range(0, PANEL, HALF):
-        floor = table.floor + centre(chunk, ids[half:], table, panels)
-        for r in range(half, min(half + HALF // 2, len(upcoming))):
-            prefetch_row(chunk, np.int64(upcoming[r]))
-        _transpose(panels, dim)
-        for r in range(half + HALF // 2, min(half + HALF, len(upcoming))):
-            prefetch_row(chunk, np.int64(upcoming[r]))
-        for r in range(0, HALF, 8):
-            store(panels.squares, half + r, totals(panels.partial[r:]))
+        for first in range(half, half + HALF, 8):
+            floor = table.floor + centre(chunk, ids[first:], table, panels)
+            for r in range(first, min(first + 4, len(upcoming))):
+                prefetch_row(chunk, np.int64(upcoming[r]))
+            _transpose(panels, dim, first - half)
+            for r in range(first + 4, min(first + 8, len(upcoming))):
+                prefetch_row(chunk, np.int64(upcoming[r]))
+            store(panels.squares, first, totals(panels.partial))
         squares = load(panels.squares, half, HALF)
         usable = squares < LONGEST**2
         if bits(usable) != 2**HALF - 1:

@@ -54,6 +54,13 @@ def _known(table: Table, mine: Scratch, first: int, in_float64: bool) -> Any:
     return wide.errors(table) if in_float64 else narrow.errors(table, mine.panels, first)
 
 
+@inline
+def _prefetch_each(array: np.ndarray, rows: np.ndarray, stride: int) -> None:
+    """Such bursts are kept apart, since the machine drops what it cannot queue."""
+    for r in range(len(rows)):
+        prefetch(array, rows[r] * stride)
+
+
 @step
 def _label_tile(chunk: Chunk, table: Table, shared: Pass, mine: Scratch, start: int) -> None:
     """Evaluate the tile at `order[start:]` against the centroids that its margins let through."""
@@ -62,10 +69,8 @@ def _label_tile(chunk: Chunk, table: Table, shared: Pass, mine: Scratch, start: 
     padded, zero = -(-rows // PANEL) * PANEL, np.int64(0)
     margins, in_float64 = shared.margins[start // shared.tile], is_wide(mine)
     upcoming = shared.order[start + rows : min(start + rows + PANEL, chunk.rows)]
-    for r in range(len(upcoming)):
-        prefetch(shared.labels, upcoming[r])
-        prefetch(own, upcoming[r])
-        prefetch(chunk.data, upcoming[r] * chunk.dim * chunk.itemsize)  # overlaps the page walks
+    following = upcoming
+    _prefetch_each(chunk.data, following, chunk.dim * chunk.itemsize)  # starts the page walks
 
     current = zero
     for r in range(padded):
@@ -75,17 +80,21 @@ def _label_tile(chunk: Chunk, table: Table, shared: Pass, mine: Scratch, start: 
             margins[label], picks[current] = _CURRENT, label
             current += 1
     if not in_float64:
-        narrow.pack(chunk, ids, padded, table, panels)
+        narrow.pack(chunk, ids, padded, table, panels, upcoming)
+    upcoming = upcoming[min(padded // 4, len(upcoming)) :]
 
     growth = np.float32(-np.inf)
     for first in range(0, rows, PANEL):
-        _score(chunk, table, mine, first, zero, current, in_float64, upcoming[:0])
+        walked = min(current // 2, len(upcoming) // 3)
+        _score(chunk, table, mine, first, zero, current, in_float64, upcoming[:walked])
+        upcoming = upcoming[walked:]
         reach = reach_of(panels, current, _known(table, mine, first, in_float64))
         store(mine.reach, first, reach)
         for r in range(PANEL):
             mine.lanes[0, r] = own[ids[first + r]]
         growth = max(growth, greatest(reach * UP - load(mine.lanes, 0, PANEL) * DOWN))
 
+    _prefetch_each(shared.labels, following, 1)
     count = decay(margins, table.drift, growth, picks, current)
 
     kept = current if padded == PANEL else zero  # a lone panel's scores are still there
@@ -112,6 +121,7 @@ def _label_tile(chunk: Chunk, table: Table, shared: Pass, mine: Scratch, start: 
         for r in range(stop - first):
             own[ids[first + r]] = mine.lanes[0, r]
         measure(mine, zero, left, known, reach, False)
+    _prefetch_each(own, following, 1)
     for q in range(count):
         margins[picks[q]] = max(view(mine.margins[q], np.int32) >> 16, 0)
 
