@@ -48,7 +48,7 @@ def test_long_searches_return_to_python_on_the_way(monkeypatch):
 
     check(backend, "neighbours", lambda: cpu.neighbours(cpu.load(x, None, False), table, 3)[0])
     check(exact, "all_distances", lambda: model.transform(x))
-    check(kernels, "label_rows", lambda: model.predict(csr_array(x)))
+    check(kernels, "neighbours", lambda: model.predict(csr_array(x)))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -120,10 +120,10 @@ def _sift(
     store(mine.labels, 0, likely)
     first: Any = zero
     for r in range(PANEL):
-        q = np.int64(mine.labels[0, r])
-        picks[first] = lowest + q
-        first += rough[q, 0] < _TAKEN
-        store(rough[q], 0, full(PANEL, _TAKEN))
+        winner = np.int64(mine.labels[0, r])
+        picks[first] = lowest + winner
+        first += rough[winner, 0] < _TAKEN
+        store(rough[winner], 0, full(PANEL, _TAKEN))
     narrow.score(table, panels, zero, picks[:first], panels.scores, chunk, upcoming[:0])
 
     highest = minimum(limit(reach_of(panels, first, known), known), _TAKEN / 2)
