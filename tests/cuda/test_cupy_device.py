@@ -3,7 +3,7 @@
 import inspect
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -145,6 +145,40 @@ def test_a_kernel_is_launched_as_cupys_raw_kernel_expects(driverless):
     function = cupy.cuda.function.Function.__new__(cupy.cuda.function.Function)
     with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):  # once it has packed the arguments
         function(grid, block, packed, stream=cupy.cuda.Stream.null, **options)
+
+
+@pytest.mark.parametrize(("before", "after"), [([], 1), ([0], 0), ([2], 2)])
+def test_no_context_is_made_on_a_card_that_nobody_uses(driverless, before, after):
+    """As in CUDA 12, selecting a card makes its context, and a new thread is on card 0."""
+    selected, cuda = list(before), driverless._cupy.cuda
+
+    @contextmanager
+    def scope(index):
+        previous = selected[-1] if selected else 0
+        selected.append(index)
+        yield
+        selected.append(previous)
+
+    assert callable(cuda.driver.ctxGetCurrent) and callable(cuda.runtime.setDevice)
+    api = SimpleNamespace(ctxGetCurrent=lambda: len(selected))
+    driverless._cupy = SimpleNamespace(cuda=SimpleNamespace(Device=scope, driver=api))
+    driverless._runtime, driverless.index = SimpleNamespace(setDevice=selected.append), 1
+    with CupyDevice._current(driverless):
+        assert selected[-1] == 1
+    assert set(selected) == {1, *before} and selected[-1] == after
+
+
+@pytest.mark.gpu_only
+def test_a_fit_on_the_second_card_leaves_the_first_alone():
+    if len(discover.visible_devices()) < 2:
+        pytest.skip("needs two cards")
+    code = (
+        "import ctypes, numpy, flashkm; flashkm.KMeans(2, device='cuda:1').fit(numpy.eye(9));"
+        "flags, active = ctypes.c_uint(), ctypes.c_int(1);"
+        "state = ctypes.CDLL('libcuda.so.1').cuDevicePrimaryCtxGetState;"
+        "assert state(0, ctypes.byref(flags), ctypes.byref(active)) == active.value == 0"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def driver(monkeypatch, status):

@@ -104,7 +104,13 @@ class CupyDevice:
         )
 
     def _current(self) -> Any:
-        """A context in which this device is the thread's current one."""
+        """A context in which this device is the thread's current one.
+
+        Leaving it selects the device before, and since CUDA 12 that creates a context there. A
+        thread that has used no GPU counts as being on GPU 0, so it is moved here for good.
+        """
+        if not self._cupy.cuda.driver.ctxGetCurrent():
+            self._runtime.setDevice(self.index)
         return self._cupy.cuda.Device(self.index)
 
     def free_bytes(self) -> int:
