@@ -22,11 +22,12 @@ from flashkm.errors import BudgetError, DeviceFullError
 from flashkm.geometry import values_of
 from flashkm.nearest import single_pass
 from flashkm.seeding.sample import fill_masses
+from flashkm.seeding.sizes import MAX_PROPOSALS, Sizes
 from flashkm.store import Block, Budget, Rows
 from flashkm.store.device import DeviceStore
 
 _LEAST_WORK = 2**26  # multiply-adds in a pass, below which its launches cost more
-_MAX_PROPOSALS = 512  # as in pairs.cuh; also the threads of a kernel that is one block
+_THREADS = MAX_PROPOSALS  # of a kernel that is one block
 
 _Shapes = dict[str, tuple[tuple[int, ...], str]]
 T = TypeVar("T")
@@ -114,7 +115,7 @@ class DeviceRounds(_OnDevice):
         costs = self._n, self._weights, None if first else a["nearest"]
         found = a["priorities"], a["list"], a["listed"]
         arguments = *costs, np.uint64(key.value), size, *found
-        context.launch("draw_top", 1, *arguments, threads=_MAX_PROPOSALS)
+        context.launch("draw_top", 1, *arguments, threads=_THREADS)
         context.launch("rank_top", context.blocks(32 * size), *found, size, a["drawn"])
         count = min(size, int(self._backend.download(a["listed"])[0]))
         if not count:
@@ -134,17 +135,10 @@ class DeviceGreedy(_OnDevice):
     """As `greedy.HostGreedy`."""
 
     def __init__(
-        self,
-        backend: CudaBackend,
-        rows: Rows,
-        frame: Frame,
-        budget: Budget,
-        most: int,
-        clusters: int,
-        trials: int,
-        capacity: int,
+        self, backend: CudaBackend, rows: Rows, frame: Frame, budget: Budget, sizes: Sizes
     ) -> None:
-        self._clusters, self._trials, self._capacity = clusters, trials, capacity
+        clusters, self._trials, most, capacity = sizes
+        self._clusters, self._capacity = clusters, capacity
         shapes: _Shapes = {"running": ((rows.source.rows,), "f8"), "seeds": ((clusters,), "i4")}
         shapes |= {"pairs": ((capacity, 16), "u1"), "order": ((capacity,), "i4")}
         shapes |= {"counts": ((most,), "i4"), "outcome": ((2,), "u8")}
@@ -180,7 +174,7 @@ class DeviceGreedy(_OnDevice):
                 *(*grouped, a["drawn"], count, np.uint64(accept.value), self._trials),
                 *(self._weights, a["running"][self._n - 1 :], a["nearest"]),
                 *(a["seeds"][found:], self._clusters - found, a["outcome"][1:]),
-                threads=_MAX_PROPOSALS,
+                threads=_THREADS,
             )
             listed, chosen = map(int, self._backend.download(a["outcome"]))
             if listed <= self._capacity:
@@ -193,17 +187,15 @@ class DeviceGreedy(_OnDevice):
     def _propose(self, nearest: Buffer | None, key: Key, out: Buffer) -> None:
         costs, running = (self._n, self._weights, nearest), self._arrays["running"]
         arguments = *costs, np.uint64(key.value), out.shape[0], running, out
-        self._context.launch("propose", 1, *arguments, threads=_MAX_PROPOSALS)
+        self._context.launch("propose", 1, *arguments, threads=_THREADS)
 
 
-def _if_worthwhile(
-    make: Callable[..., T], backend: Backend, rows: Rows, frame: Frame, budget: Budget, most: int
-) -> T | None:
+def _if_worthwhile(make: Callable[[], T], rows: Rows, most: int) -> T | None:
     """None unless there is enough work for the device, and room."""
     if rows.source.rows * rows.source.dim * most < _LEAST_WORK:
         return None
     try:
-        return make(backend, rows, frame, budget, most)
+        return make()
     except (BudgetError, DeviceFullError):
         return None
 
@@ -211,20 +203,15 @@ def _if_worthwhile(
 def open_rounds(
     backend: Backend, sample: Rows, frame: Frame, budget: Budget, size: int
 ) -> DeviceRounds | None:
-    return _if_worthwhile(DeviceRounds, backend, sample, frame, budget, size)
+    assert isinstance(backend, CudaBackend)
+    return _if_worthwhile(lambda: DeviceRounds(backend, sample, frame, budget, size), sample, size)
 
 
 def open_greedy(
-    backend: Backend,
-    rows: Rows,
-    frame: Frame,
-    budget: Budget,
-    most: int,
-    clusters: int,
-    trials: int,
-    capacity: int,
+    backend: Backend, rows: Rows, frame: Frame, budget: Budget, sizes: Sizes
 ) -> DeviceGreedy | None:
-    if most > _MAX_PROPOSALS or capacity >= 2**31:
+    assert isinstance(backend, CudaBackend)
+    if sizes.proposals > MAX_PROPOSALS or sizes.pairs >= 2**31:
         return None
-    make = functools.partial(DeviceGreedy, clusters=clusters, trials=trials, capacity=capacity)
-    return _if_worthwhile(make, backend, rows, frame, budget, most)
+    make = functools.partial(DeviceGreedy, backend, rows, frame, budget, sizes)
+    return _if_worthwhile(make, rows, sizes.proposals)

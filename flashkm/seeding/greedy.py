@@ -5,7 +5,6 @@ are drawn from the costs as they stand, and when its turn comes each is accepted
 probability that its cost has kept. That rejection step leaves the textbook's distribution.
 """
 
-import math
 from contextlib import closing
 from typing import Protocol
 
@@ -19,31 +18,18 @@ from flashkm.draws import Key, in_proportion
 from flashkm.errors import InputError
 from flashkm.geometry import values_of
 from flashkm.seeding.sample import fill_masses
+from flashkm.seeding.sizes import Sizes
 from flashkm.sources import Source, SparseSource
 from flashkm.store import Budget, Demand, Rows, open_store
 from flashkm.store.host import least_bytes
 
-_MAX_PROPOSALS = 512  # in one pass
-_MIN_PAIRS = 2**13  # lets a tiny input take all its seeds from a pass or two
 _PAIR_DTYPES = (np.int32, np.int32, np.float64, np.int64)
-
-
-def _trials(clusters: int) -> int:
-    return 2 + int(math.log(clusters))
-
-
-def _proposals(clusters: int, trials: int) -> int:
-    return max(min(_MAX_PROPOSALS, 2 * clusters * trials), trials)
 
 
 def _demand(source: Source, proposals: int) -> Demand:
     if isinstance(source, SparseSource):
         return Demand(lambda _: {}, 1, 32 * source.dim + 16 * proposals * source.row_bytes)
     return Demand(lambda _: {}, proposals, 16 * proposals * (source.dim + 8))
-
-
-def _capacity(rows: int, trials: int) -> int:
-    return max(rows * trials, _MIN_PAIRS)
 
 
 def _table(cpu: CpuBackend, rows: Rows, ids: np.ndarray, frame: Frame) -> Table:
@@ -54,9 +40,9 @@ def _table(cpu: CpuBackend, rows: Rows, ids: np.ndarray, frame: Frame) -> Table:
 
 def greedy_bytes(rows: Rows, clusters: int) -> tuple[int, int]:
     """The least budget, and what more would keep everything off the disk."""
-    count, trials = rows.source.rows, _trials(clusters)
-    arrays = 24 * count + 24 * _capacity(count, trials)
-    demand = _demand(rows.source, _proposals(clusters, trials))
+    sizes = Sizes.of(rows.source.rows, clusters)
+    arrays = 24 * rows.source.rows + 24 * sizes.pairs
+    demand = _demand(rows.source, sizes.proposals)
     return least_bytes(rows, demand) + 8 * clusters, arrays
 
 
@@ -79,22 +65,14 @@ class Greedy(Protocol):
 
 class HostGreedy:
     def __init__(
-        self,
-        cpu: CpuBackend,
-        rows: Rows,
-        frame: Frame,
-        budget: Budget,
-        most: int,
-        clusters: int,
-        trials: int,
-        capacity: int,
+        self, cpu: CpuBackend, rows: Rows, frame: Frame, budget: Budget, sizes: Sizes
     ) -> None:
-        self._cpu, self._rows, self._frame, self._trials = cpu, rows, frame, trials
-        self._store = open_store(cpu, rows, _demand(rows.source, most), budget)
+        self._cpu, self._rows, self._frame, self._trials = cpu, rows, frame, sizes.trials
+        self._store = open_store(cpu, rows, _demand(rows.source, sizes.proposals), budget)
         self._weights, self._nearest, self._running = budget.array((3, rows.source.rows), "f8")
-        columns = (budget.array((capacity,), dtype) for dtype in _PAIR_DTYPES)
+        columns = (budget.array((sizes.pairs,), dtype) for dtype in _PAIR_DTYPES)
         self._pairs = Pairs(np.zeros(1, np.int64), *columns)
-        self._seeds = np.empty(clusters, np.int64)
+        self._seeds = np.empty(sizes.clusters, np.int64)
 
     def begin(self, key: Key) -> bool:
         fill_masses(self._rows, self._weights)
@@ -147,14 +125,13 @@ def greedy_seeds(
 
     A GPU `backend` does the work if it has room. The seeds are the same.
     """
-    source, trials = rows.source, trials or _trials(clusters)
+    source, sizes = rows.source, Sizes.of(rows.source.rows, clusters, trials)
     cpu = (SparseBackend if isinstance(source, SparseSource) else CpuBackend)(threads)
     if source.rows >= 2**31:
         raise InputError(
             f'k-means++ takes fewer than 2**31 rows; use "k-means||" for {source.name}'
         )
-    most, capacity = _proposals(clusters, trials), _capacity(source.rows, trials)
-    arguments = rows, frame, budget.rest(), most, clusters, trials, capacity
+    arguments = rows, frame, budget.rest(), sizes
     greedy: Greedy | None = None
     if backend and not isinstance(backend, CpuBackend):
         from flashkm.seeding.device import open_greedy
@@ -162,8 +139,9 @@ def greedy_seeds(
         greedy = open_greedy(backend, *arguments)
     with closing(greedy or HostGreedy(cpu, *arguments)) as state:
         found = more = int(state.begin(key / "first"))
+        sure_to_fit = sizes.pairs // (sizes.trials * source.rows)
         while more and found < clusters:
-            steps = max(min(found // 4, clusters - found + 1), capacity // (trials * source.rows))
-            count = min(steps * trials, most)
+            steps = max(min(found // 4, clusters - found + 1), sure_to_fit)
+            count = min(steps * sizes.trials, sizes.proposals)
             found += (more := state.advance(found, count, key / found, key / found / "accept"))
         return state.seeds(found)

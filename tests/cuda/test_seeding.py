@@ -13,6 +13,7 @@ from flashkm.draws import Key
 from flashkm.geometry import frame_of
 from flashkm.seeding import greedy, parallel
 from flashkm.seeding.device import DeviceGreedy, DeviceRounds
+from flashkm.seeding.sizes import Sizes
 from flashkm.sources import ArraySource
 from flashkm.store import Budget, Rows
 from tests import oracle
@@ -83,13 +84,13 @@ def test_a_running_total_of_several_runs(device, no_host):
 
 def test_pairs_that_do_not_fit_halve_the_proposals(device):
     rows = sift()
-    arguments, found = (rows, frame(rows), Budget(2**26), 40, 30, 2), []
+    arguments, found = (rows, frame(rows), Budget(2**26)), []
     for make, capacity in [
         (functools.partial(greedy.HostGreedy, CpuBackend()), 10_000),
         (functools.partial(greedy.HostGreedy, CpuBackend()), 2000),
         (functools.partial(DeviceGreedy, CudaBackend(device)), 2000),
     ]:
-        with closing(make(*arguments, capacity)) as state:
+        with closing(make(*arguments, Sizes(30, 2, 40, capacity))) as state:
             state.begin(Key(1))
             found.append(list(state.seeds(1 + state.advance(1, 40, Key(2), Key(3)))))
     assert found[2] == found[1] and 2 <= len(found[1]) < len(found[0])
@@ -169,7 +170,7 @@ def test_a_round_or_a_pass_waits_once_and_reads_back_a_count(device, n, size):
     rounds.draw(size, Key(1), first=False)
     assert costs(lambda: rounds.draw(size, Key(2), first=False)) == (1, 0, 9, 0, 4)
     rounds.close()
-    state = DeviceGreedy(*arguments, 50, 2, 2**13)
+    state = DeviceGreedy(*arguments[:-1], Sizes(50, 2, size, 2**13))
     state.begin(Key(0))
     found = 1 + state.advance(1, 2, Key(1), Key(2))
     assert costs(lambda: state.advance(found, size, Key(3), Key(4))) == (1, 0, 7, 0, 16)
@@ -182,5 +183,5 @@ def test_a_default_fit_seeds_on_the_device(engine, no_host):
     x, options = oracle.real("sift")[:700, :16], {"max_iter": 1, "random_state": 3}
     expected = flashkm.KMeans(12, device="cpu", **options).fit(x).cluster_centers_
     no_host()
-    model = flashkm.KMeans(12, device=engine, **options).fit(x)
+    model = flashkm.KMeans(np.int64(12), device=engine, **options).fit(x)
     assert model.cluster_centers_.tobytes() == expected.tobytes()
