@@ -5,10 +5,10 @@ back a count.
 """
 
 import dataclasses
-import functools
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from typing import TypeVar
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from flashkm.backends.cuda import passes
 from flashkm.backends.cuda.backend import CudaBackend
 from flashkm.backends.cuda.context import OCTET, allocated
 from flashkm.backends.cuda.seam import Buffer
+from flashkm.backends.cuda.selfcheck import DEVICE_BYTES
 from flashkm.draws import Key
-from flashkm.errors import BudgetError, DeviceFullError
+from flashkm.errors import BudgetError, DeviceFullError, DeviceWarning
 from flashkm.geometry import values_of
 from flashkm.nearest import single_pass
+from flashkm.seeding import selfcheck
 from flashkm.seeding.sample import fill_masses
 from flashkm.seeding.sizes import MAX_PROPOSALS, Sizes
 from flashkm.store import Block, Budget, Rows
@@ -30,7 +32,10 @@ _LEAST_WORK = 2**26  # multiply-adds in a pass, below which its launches cost mo
 _THREADS = MAX_PROPOSALS  # of a kernel that is one block
 
 _Shapes = dict[str, tuple[tuple[int, ...], str]]
-T = TypeVar("T")
+
+
+def _room(backend: CudaBackend, budget: Budget) -> int | None:
+    return budget.device_limit and max(budget.device_limit - backend.claimed_bytes, 0)
 
 
 class _OnDevice:
@@ -51,7 +56,6 @@ class _OnDevice:
         sizes = [np.dtype(dtype).itemsize * int(np.prod(shape)) for shape, dtype in shapes.values()]
         held = allocated(*sizes, 8 * self._n, 8 * most * dim)
         demand = dataclasses.replace(single_pass(most, dim), centroid_bytes=held, once=False)
-        limit = budget.device_limit and max(budget.device_limit - backend.claimed_bytes, 0)
         budget = budget.rest()
         budget.take(16 * most * dim, "the rows drawn")
         weights = budget.array((self._n,), np.float64)
@@ -59,7 +63,7 @@ class _OnDevice:
         self._has_weight = bool(weights.any())
         with ExitStack() as stack:
             plain = Rows(rows.source, None, rows.cosine)
-            self._store = DeviceStore(backend, plain, demand, budget, limit)
+            self._store = DeviceStore(backend, plain, demand, budget, _room(backend, budget))
             stack.enter_context(closing(self._store))
             self._arrays = {name: backend.zeros(*shape) for name, shape in shapes.items()}
             self._weights, self._values = backend.upload(weights), backend.zeros((most, dim), "f8")
@@ -155,7 +159,7 @@ class DeviceGreedy(_OnDevice):
         return True
 
     def advance(self, found: int, count: int, key: Key, accept: Key) -> int:
-        context, a = self._context, self._arrays
+        context, a, tensor = self._context, self._arrays, self._table.halves is not None
         pairs = a["pairs"], self._capacity, a["outcome"][:1]
         self._propose(a["nearest"], key, a["drawn"][:count])
         while True:
@@ -164,7 +168,8 @@ class DeviceGreedy(_OnDevice):
             self._gather(a["drawn"][:count])
             for block in self._blocks():
                 chunk, listing = block.chunk, (block.start, a["nearest"], *pairs, a["counts"])
-                passes.search(context, "find_closer", chunk, self._table, chunk.rows, *listing)
+                operands = chunk, self._table, chunk.rows
+                passes.search(context, "find_closer", *operands, *listing, tensor=tensor)
             context.launch("scan_bins", 1, count, a["counts"])
             grouped = *pairs, a["counts"], a["order"]
             context.launch("group_pairs", context.blocks(self._capacity), *grouped)
@@ -190,28 +195,42 @@ class DeviceGreedy(_OnDevice):
         self._context.launch("propose", 1, *arguments, threads=_THREADS)
 
 
-def _if_worthwhile(make: Callable[[], T], rows: Rows, most: int) -> T | None:
-    """None unless there is enough work for the device, and room."""
-    if rows.source.rows * rows.source.dim * most < _LEAST_WORK:
-        return None
-    try:
-        return make()
-    except (BudgetError, DeviceFullError):
-        return None
+def _is_worthwhile(backend: CudaBackend, rows: Rows, budget: Budget, most: int) -> bool:
+    """Whether there is enough work for the device, and room at least for its self-check."""
+    work, room = rows.source.rows * rows.source.dim * most, _room(backend, budget)
+    return work >= _LEAST_WORK and (room is None or room >= DEVICE_BYTES)
+
+
+def _is_sound(
+    backend: CudaBackend, rows: Rows, name: str, check: Callable[..., str | None], kind: type
+) -> bool:
+    tensor = backend.require(rows.source.dim, tiles=False)
+    subject = f"{'tensor-core' if tensor else 'portable'} {name}"
+    failure = backend.failure(subject, lambda trial: check(partial(kind, trial)), tensor)
+    if failure:
+        warnings.warn(f"{failure}; seeding on the host instead", DeviceWarning, stacklevel=2)
+    return not failure
 
 
 def open_rounds(
     backend: Backend, sample: Rows, frame: Frame, budget: Budget, size: int
 ) -> DeviceRounds | None:
+    """None leaves the work to the host, as for the next."""
     assert isinstance(backend, CudaBackend)
-    return _if_worthwhile(lambda: DeviceRounds(backend, sample, frame, budget, size), sample, size)
+    if _is_worthwhile(backend, sample, budget, size):
+        with suppress(BudgetError, DeviceFullError):
+            if _is_sound(backend, sample, "k-means||", selfcheck.rounds, DeviceRounds):
+                return DeviceRounds(backend, sample, frame, budget, size)
+    return None
 
 
 def open_greedy(
     backend: Backend, rows: Rows, frame: Frame, budget: Budget, sizes: Sizes
 ) -> DeviceGreedy | None:
     assert isinstance(backend, CudaBackend)
-    if sizes.proposals > MAX_PROPOSALS or sizes.pairs >= 2**31:
-        return None
-    make = functools.partial(DeviceGreedy, backend, rows, frame, budget, sizes)
-    return _if_worthwhile(make, rows, sizes.proposals)
+    fits = sizes.proposals <= MAX_PROPOSALS and sizes.pairs < 2**31
+    if fits and _is_worthwhile(backend, rows, budget, sizes.proposals):
+        with suppress(BudgetError, DeviceFullError):
+            if _is_sound(backend, rows, "k-means++", selfcheck.greedy, DeviceGreedy):
+                return DeviceGreedy(backend, rows, frame, budget, sizes)
+    return None

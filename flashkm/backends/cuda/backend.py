@@ -12,7 +12,7 @@ from flashkm.backends.cuda import catalog, passes, selfcheck
 from flashkm.backends.cuda.context import OCTET, Scratch, allocated, carve, context_of, flat
 from flashkm.backends.cuda.operands import Chunk, Space, Table
 from flashkm.backends.cuda.seam import Buffer, Device
-from flashkm.errors import DeviceError, DeviceWarning
+from flashkm.errors import BudgetError, DeviceError, DeviceWarning
 
 PIECE_BYTES = 2**23
 # Below these, halves leave many rows undecided and are mostly padding. Above, the bound on the
@@ -118,13 +118,14 @@ class CudaBackend:
 
     def neighbours(self, chunk: Chunk, table: Table, count: int) -> tuple[np.ndarray, np.ndarray]:
         labels, distances = np.empty((chunk.rows, count), np.int32), np.empty((chunk.rows, count))
+        tensor = self._require_neighbours(table.halves is not None)
         for span in self._pieces(chunk.rows, 12 * count):
             shape = labels[span].shape
             raw = self.scratch.get("results", (12 * math.prod(shape),), np.uint8)
             far = carve(raw, shape, np.float64)
             near = carve(raw[far.nbytes :], shape, np.int32)
-            arguments = span.start, shape[0], int(count), near, far
-            passes.search(self.context, "neighbours", chunk, table, shape[0], *arguments)
+            arguments = chunk, table, shape[0], span.start, shape[0], int(count), near, far
+            passes.search(self.context, "neighbours", *arguments, tensor=tensor)
             self.context.download_into(labels[span], near)
             self.context.download_into(distances[span], far)()
         return labels, distances
@@ -221,16 +222,16 @@ class CudaBackend:
         """Self-check the kernels that this work needs. Returns whether it uses tensor cores."""
         if self.wants_tensor(dim):
             self._require_portable(tiles=False)  # it takes the rows that halves cannot decide
-            failure = self._failure(tensor=True, tiles=tiles)
+            failure = self._rectangle_failure(tensor=True, tiles=tiles)
             if failure is None:
                 return True
             self._tensor_cores = False
-            warnings.warn(f"{failure}; using the slower portable one", DeviceWarning, stacklevel=2)
+            _give_way(failure)
         self._require_portable(tiles)
         return False
 
     def self_check(self) -> str:
-        """Check every kernel variant that this device can run, and say which engines passed."""
+        """Check every assignment that this device can run, and say which engines passed."""
         for tiles in (False, True):
             self._require_portable(tiles)
             self.require(TENSOR_DIMS.start, tiles=tiles)
@@ -238,6 +239,24 @@ class CudaBackend:
             return "passed (tensor-core and portable kernels)"
         failures = "".join(f"; {why}" for why in self.context.verdicts.values() if why)
         return f"passed (portable kernels){failures}"
+
+    def failure(
+        self, subject: str, check: Callable[["CudaBackend"], str | None], tensor: bool = False
+    ) -> str | None:
+        """Why the subject failed its check, if it did. The check runs once on each device."""
+        verdicts = self.context.verdicts
+        if subject not in verdicts:
+            trial = _Unchecked(self.device, tensor_cores=tensor)
+            trial.piece_bytes = selfcheck.PIECE_BYTES
+            try:
+                why = check(trial)
+            except (MemoryError, BudgetError):
+                raise
+            except Exception as error:  # a kernel that does not compile or launch has failed too
+                why = f"{type(error).__name__}: {error}"
+            place = f"{self.name} ({self.device.properties.name})"
+            verdicts[subject] = why and f"{subject} failed its self-check on {place}: {why}"
+        return verdicts[subject]
 
     @staticmethod
     def least_piece_bytes(clusters: int, dim: int) -> int:
@@ -250,19 +269,21 @@ class CudaBackend:
         return Table.device_bytes(clusters, dim, tensor) + 2 * Space.device_bytes(dim)
 
     def _require_portable(self, tiles: bool) -> None:
-        if failure := self._failure(tensor=False, tiles=tiles):
-            raise DeviceError(f'{failure}; use device="cpu"')
+        _refuse(self._rectangle_failure(tensor=False, tiles=tiles))
+        _refuse(self.failure("add_sorted", selfcheck.sorted_sums))
 
-    def _failure(self, tensor: bool, tiles: bool) -> str | None:
-        kernel, verdicts = catalog.rectangle(tensor, tiles), self.context.verdicts
-        if kernel not in verdicts:
-            trial = _Unchecked(self.device, tensor_cores=tensor)
-            trial.piece_bytes = selfcheck.PIECE_BYTES
-            why = selfcheck.failure(trial, tiles)
-            engine, card = "tensor-core" if tensor else "portable", self.device.properties.name
-            subject = f"the {engine} kernel failed its self-check on {self.name} ({card})"
-            verdicts[kernel] = why and f"{subject}: {why}"
-        return verdicts[kernel]
+    def _rectangle_failure(self, tensor: bool, tiles: bool) -> str | None:
+        subject = f"the {'tiled ' * tiles}{'tensor-core' if tensor else 'portable'} kernel"
+        return self.failure(subject, lambda trial: selfcheck.assignment(trial, tiles), tensor)
+
+    def _require_neighbours(self, tensor: bool) -> bool:
+        """Returns whether the search uses tensor cores."""
+        failure = self.failure(catalog.search("neighbours", tensor), selfcheck.neighbours, tensor)
+        if failure and tensor:
+            _give_way(failure)
+            return self._require_neighbours(tensor=False)
+        _refuse(failure)
+        return tensor
 
     def _space_of(self, frame: Frame) -> Space:
         if self._space is None or self._space.frame is not frame:
@@ -275,8 +296,20 @@ class CudaBackend:
         return [slice(start, start + step) for start in range(0, count, step)]
 
 
+def _give_way(failure: str) -> None:
+    warnings.warn(f"{failure}; using the slower portable one", DeviceWarning, stacklevel=3)
+
+
+def _refuse(failure: str | None) -> None:
+    if failure:
+        raise DeviceError(f'{failure}; use device="cpu"')
+
+
 class _Unchecked(CudaBackend):
     """What the self-check itself runs on."""
 
     def require(self, dim: int, *, tiles: bool) -> bool:
         return self._tensor_cores
+
+    def _require_neighbours(self, tensor: bool) -> bool:
+        return tensor

@@ -41,7 +41,7 @@ class Context:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.stream, self.copy_stream = device.stream(), device.stream()
-        self.verdicts: dict[str, str | None] = {}  # by kernel: why it failed its self-check
+        self.verdicts: dict[str, str | None] = {}  # by subject: why it failed its self-check
         self._kernels: dict[str, Kernel] = {}
         self._spare: list[Buffer] = []
         self._arrivals: list[Callable[[], None]] = []

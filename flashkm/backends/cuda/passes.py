@@ -132,7 +132,7 @@ def assign(
     chunk.fetch("fetch_changed", choices, labels)
     if sums and fresh and not _local_digits(sums) and n >= _SORTED_ROWS * k:
         commit(context, chunk, table.centroids, choices, labels, tally, None, fresh=True)
-        _add_sorted(context, chunk, labels, sums, lists[:n], choices.reshape((2 * n,))[:k])
+        add_sorted(context, chunk, labels, sums, lists[:n], choices.reshape((2 * n,))[:k])
     else:
         commit(context, chunk, table.centroids, choices, labels, tally, sums, fresh=fresh)
     chunk.end_pass()
@@ -166,9 +166,10 @@ def _local_digits(sums: Sums) -> int:
     return count if count <= _MAX_LOCAL_DIGITS else 0
 
 
-def _add_sorted(
+def add_sorted(
     context: Context, chunk: Chunk, labels: Buffer, sums: Sums, order: Buffer, bins: Buffer
 ) -> None:
+    """`order` and `bins` are scratch: an int32 for each row, and for each cluster."""
     context.clear(bins)
     _sort(context, labels, None, None, 1, bins, order)
     context.launch(
@@ -180,10 +181,15 @@ def _add_sorted(
 
 
 def search(
-    context: Context, name: str, chunk: Chunk, table: Table, rows: int, *arguments: Argument
+    context: Context,
+    name: str,
+    chunk: Chunk,
+    table: Table,
+    rows: int,
+    *arguments: Argument,
+    tensor: bool,
 ) -> None:
     """A kernel of closer.cu, over this many rows. `arguments` follow the centroids."""
-    tensor = table.halves is not None
     context.launch(
         catalog.search(name, tensor),
         _grid(context, rows, 1, TILE, 1),
