@@ -76,7 +76,10 @@ def move_rows(
                     read_row(chunk, i, row)
                     is_read = True
                 weight = (2 * side - 3) * (chunk.weights[i] if len(chunk.weights) else 1.0)
-                _add_row(row, chunk.dim, weight, values, digits[cluster])
+                if values[0] == 2:  # the usual number of limbs gets a loop of its own
+                    _add_row(row, chunk.dim, weight, (2, values[1], values[2]), digits[cluster])
+                else:
+                    _add_row(row, chunk.dim, weight, values, digits[cluster])
                 add_one(weight, mass, digits[cluster], values[0] * chunk.dim, np.int64(1))
 
 

@@ -1,6 +1,6 @@
 """The int16 screen.
 
-Each vector is scaled to length `_LENGTH` and rounded, so a dot product is exact in int32 and runs
+Each vector is scaled to about the length `_LENGTH` and rounded, so a dot product is exact in int32 and runs
 at twice the rate of float32.
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 from flashkm.backends.cpu.blocking import row_to_fetch, scorer
 from flashkm.backends.cpu.centre import centre, totals
 from flashkm.backends.cpu.jit import inline, step
-from flashkm.backends.cpu.machine import add_pair_products, multiply_pairs, prefetch, repeated
+from flashkm.backends.cpu.machine import add_pair_products, inverse_root, multiply_pairs, prefetch, repeated
 from flashkm.backends.cpu.rows import Chunk
 from flashkm.backends.cpu.screen import (
     HALF,
@@ -64,10 +64,11 @@ def pack(
     rows, inverse, pairs = panels.centred, panels.partial[0], table.codes.shape[1]
     for first in range(0, count, 8):
         floor = table.floor + centre(chunk, ids[first:], table, panels)
-        length = sqrt(totals(panels.partial))
-        usable = length < LONGEST
-        unit = where(usable, maximum(length, SHORTEST) / _LENGTH, 0.0)
-        store(inverse, 0, where(usable, 1.0 / unit, 0.0))
+        squares = totals(panels.partial)
+        usable = squares < LONGEST**2
+        factor = inverse_root(maximum(squares, SHORTEST**2)) * _LENGTH
+        unit = where(usable, 1.0 / factor, 0.0)
+        store(inverse, 0, where(usable, factor, 0.0))
 
         columns, lane = panels.codes[first // HALF], first % HALF
         fetch = upcoming[min(first // 4, len(upcoming)) :]
