@@ -11,7 +11,13 @@ import numpy as np
 from flashkm.backends.cpu.blocking import row_to_fetch, scorer
 from flashkm.backends.cpu.centre import centre, totals
 from flashkm.backends.cpu.jit import inline, step
-from flashkm.backends.cpu.machine import add_pair_products, inverse_root, multiply_pairs, prefetch, repeated
+from flashkm.backends.cpu.machine import (
+    add_pair_products,
+    inverse_root,
+    multiply_pairs,
+    prefetch,
+    repeated,
+)
 from flashkm.backends.cpu.rows import Chunk
 from flashkm.backends.cpu.screen import (
     HALF,

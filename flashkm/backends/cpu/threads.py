@@ -1,6 +1,7 @@
 """Run a kernel on several threads. Kernels release the GIL and share out the work themselves."""
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -37,7 +38,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def threads_for(work: int, most: int) -> int:
-    return max(1, min(most, work // _WORK_PER_THREAD))
+    """Threads are started one after another, each in a third of the time that it takes to wake.
+    So `n` of them take `work / n + n / 3` of those times, which is least at `sqrt(3 work)`."""
+    shares = work // _WORK_PER_THREAD
+    return max(1, min(most, shares, math.isqrt(3 * shares)))
 
 
 def run(task: Callable[[int], object], threads: int, cursor: np.ndarray | None = None) -> None:
