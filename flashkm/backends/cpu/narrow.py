@@ -1,7 +1,7 @@
 """The int16 screen.
 
-Each vector is scaled to about the length `_LENGTH` and rounded, so a dot product is exact in int32 and runs
-at twice the rate of float32.
+Each vector is scaled to about `_LENGTH` and rounded, so a dot product is exact in int32 and runs at
+twice the rate of float32.
 """
 
 from typing import Any
