@@ -6,7 +6,7 @@ from flashkm.backends.contract import Summary
 from flashkm.backends.cpu.exact import distance
 from flashkm.backends.cpu.jit import inline, kernel, step
 from flashkm.backends.cpu.rows import Chunk, prefetch_row, read_row
-from flashkm.backends.cpu.simd import load, store, view
+from flashkm.backends.cpu.simd import bits, load, store, view
 from flashkm.backends.cpu.spans import spans
 from flashkm.backends.fixed import FixedPoint
 
@@ -38,12 +38,15 @@ def _add_row(row: np.ndarray, dim: int, weight: float, form: Format, digits: np.
     limbs, scale, base = form
     whole = dim & -8
     for f in range(0, whole, 8):
-        rest = load(row, f, 8) * weight * scale
-        for limb in range(limbs):
-            at = limb * dim + f
+        rest, at = load(row, f, 8) * weight * scale, f
+        while True:
             rounded = rest + _ROUNDER
             store(digits, at, load(digits, at, 8) + (view(rounded, np.int64) - _ROUNDER_BITS))
-            rest = (rest - (rounded - _ROUNDER)) * base
+            taken, at = rounded - _ROUNDER, at + dim
+            # The first limb holds most float32 values whole.
+            if at >= limbs * dim or not bits(rest != taken):
+                break
+            rest = (rest - taken) * base
     for f in range(whole, dim):
         add_one(row[f] * weight, form, digits, f, dim)
 
@@ -76,10 +79,7 @@ def move_rows(
                     read_row(chunk, i, row)
                     is_read = True
                 weight = (2 * side - 3) * (chunk.weights[i] if len(chunk.weights) else 1.0)
-                if values[0] == 2:  # the usual number of limbs gets a loop of its own
-                    _add_row(row, chunk.dim, weight, (2, values[1], values[2]), digits[cluster])
-                else:
-                    _add_row(row, chunk.dim, weight, values, digits[cluster])
+                _add_row(row, chunk.dim, weight, values, digits[cluster])
                 add_one(weight, mass, digits[cluster], values[0] * chunk.dim, np.int64(1))
 
 

@@ -52,7 +52,7 @@ def _loosener(lanes: int) -> Callable[..., Any]:
         fastest, most, next_most = farthest
         labels = load(shared.labels, row, lanes)
         high = (load(shared.upper, row, lanes) + gather(table.drift, labels)) * UP
-        others = where((labels < fastest) | (labels > fastest), full(lanes, most), next_most)
+        others = where(labels != fastest, full(lanes, most), next_most)
         low = load(shared.lower, row, lanes) * DOWN - others
         store(shared.upper, row, high)
         store(shared.lower, row, low)

@@ -191,7 +191,7 @@ def settle(
     if shared.fresh:
         store(old, 0, full(PANEL, np.int32(-1)))
     before, after = load(old, 0, PANEL), load(new, 0, PANEL)
-    lanes, pending = bits((before < after) | (before > after)) & in_use, mine.counts[_PENDING]
+    lanes, pending = bits(before != after) & in_use, mine.counts[_PENDING]
     while lanes:
         lane = lowest_bit(lanes)
         lanes &= lanes - 1

@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+_COMPARISONS = ("<", "<=", ">", "!=")  # each false for NaN
 
 
 class Vector(types.Type):
@@ -93,7 +94,7 @@ def _common(*kinds: Any) -> Vector:
 
 def _binary(builder: Any, vector: Vector, on_floats: str, on_integers: str, a: Any, b: Any) -> Any:
     is_float = isinstance(vector.dtype, types.Float)
-    if on_floats in ("<", "<=", ">"):
+    if on_floats in _COMPARISONS:
         return (builder.fcmp_ordered if is_float else builder.icmp_signed)(on_floats, a, b)
     return getattr(builder, on_floats if is_float else on_integers)(a, b)
 
@@ -103,7 +104,7 @@ def _define_operator(functions: Sequence[Any], on_floats: str, on_integers: str 
         if not isinstance(a, Vector) and not isinstance(b, Vector):
             return None
         vector = _common(a, b)
-        return Vector(types.boolean, vector.lanes) if on_floats in ("<", "<=", ">") else vector
+        return Vector(types.boolean, vector.lanes) if on_floats in _COMPARISONS else vector
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = _common(*signature.args)
@@ -128,6 +129,7 @@ _define_operator((operator.rshift,), "", "lshr")
 _define_operator((operator.lt,), "<")
 _define_operator((operator.le,), "<=")
 _define_operator((operator.gt,), ">")
+_define_operator((operator.ne,), "!=")
 
 
 @instruction
