@@ -9,7 +9,7 @@ import pytest
 from scipy.sparse import csr_array
 
 from flashkm import KMeans
-from flashkm.backends.cpu import CpuBackend, backend, exact, threads
+from flashkm.backends.cpu import CpuBackend, backend, threads, transform
 from flashkm.backends.sparse import kernels
 from flashkm.geometry import frame_of
 from tests import oracle
@@ -47,7 +47,7 @@ def test_long_searches_return_to_python_on_the_way(monkeypatch):
         assert max(stop - start for start, stop in ranges) < 50
 
     check(backend, "neighbours", lambda: cpu.neighbours(cpu.load(x, None, False), table, 3)[0])
-    check(exact, "all_distances", lambda: model.transform(x))
+    check(transform, "all_distances", lambda: model.transform(x))
     check(kernels, "neighbours", lambda: model.predict(csr_array(x)))
 
 

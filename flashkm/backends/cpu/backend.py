@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from flashkm.backends.contract import Frame, Groups, PointBounds, Summary, Sums, TileBounds
-from flashkm.backends.cpu import exact, greedy, means, screen, settle
+from flashkm.backends.cpu import exact, greedy, means, screen, settle, transform
 from flashkm.backends.cpu.neighbours import neighbours
 from flashkm.backends.cpu.points import assign_rows
 from flashkm.backends.cpu.prepare import fill_table
@@ -232,8 +232,9 @@ class CpuBackend:
 
     def all_distances(self, chunk: Chunk, centroids: np.ndarray, out: np.ndarray) -> None:
         def measure(start: int, stop: int) -> None:
-            buffer = screen.aligned((4, padded(chunk.dim)), np.float64)
-            exact.all_distances(chunk, centroids, out, buffer, start, stop)
+            rows = screen.aligned((transform.ROWS, padded(chunk.dim)), np.float64)
+            squares = np.empty((transform.ROWS, len(centroids)))
+            transform.all_distances(chunk, centroids, out, rows, squares, start, stop)
 
         threads = self.exact_threads(out.size, chunk.dim)
         run_ranges(measure, chunk.rows, threads, out.size * chunk.dim * _EXACT_COST)
