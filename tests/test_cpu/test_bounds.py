@@ -82,6 +82,13 @@ def test_centroids_that_move_along_a_line(clusters, tile):
     check_passes(x, centroids + moves.cumsum(axis=0), 2, tile)
 
 
+@pytest.mark.parametrize("rows", [7, 64], ids=["one by one", "eight at a time"])
+@pytest.mark.parametrize("moves", [(0.01, -0.1), (0.1, -0.01), (0, -0.7)])
+def test_a_lower_bound_loses_the_largest_drift_of_the_other_centroids(rows, moves):
+    x, centroids = np.linspace(0.1, 0.3, rows)[:, None], np.array([[0.0], [1.0]])
+    check_passes(x, [centroids, centroids + np.array(moves)[:, None]], 2)
+
+
 def test_many_squares_that_underflow():
     """The first centroid is by far the farther, but its float64 distance is zero."""
     cpu, d = CpuBackend(1), 2**18

@@ -4,8 +4,8 @@ import numba
 import numpy as np
 import pytest
 
-from flashkm.backends.contract import Frame, Tally
-from flashkm.backends.cpu import CpuBackend, coarse, narrow
+from flashkm.backends.contract import Frame, Groups, Tally
+from flashkm.backends.cpu import CpuBackend, coarse, narrow, settle
 from flashkm.backends.cpu.screen import PANEL
 from flashkm.backends.cpu.spans import spans
 from tests import oracle
@@ -68,13 +68,68 @@ def test_bounds_hold_through_it(kind, tile):
     check_passes(x, centroids * (1 + moves.cumsum(axis=0)), 20, tile)
 
 
+def assign_once(x, centroids, groups=None):
+    cpu = CpuBackend(1)
+    labels, tally = np.zeros(len(x), np.int32), np.zeros(len(Tally), np.int64)
+    table = cpu.prepare(centroids, Frame(np.zeros(x.shape[1]), 20.0))
+    cpu.assign(cpu.load(x, None, False), table, labels, tally, fresh=True, groups=groups)
+    return labels, tally
+
+
 def test_rows_that_are_not_finite_are_counted_and_spoil_no_other():
-    rng, cpu = np.random.default_rng(0), CpuBackend(1)
+    rng = np.random.default_rng(0)
     x, centroids = rng.normal(size=(200, 64)), rng.normal(size=(256, 64))
     x[3, 5], x[70], x[130, 0] = np.nan, np.inf, 1e30
-    labels, tally = np.zeros(len(x), np.int32), np.zeros(len(Tally), np.int64)
-    table = cpu.prepare(centroids, Frame(np.zeros(64), 20.0))
-    cpu.assign(cpu.load(x, None, False), table, labels, tally, fresh=True)
+    labels, tally = assign_once(x, centroids)
     finite = np.isfinite(x).all(axis=1)
     assert tally[Tally.INVALID] == 2 and tally[Tally.COMPUTED] == 200 * 256
     assert (labels[finite] == oracle.distances(x[finite], centroids).argmin(axis=1)).all()
+
+
+def test_each_problem_of_a_batch_sifts_its_own_centroids():
+    rng = np.random.default_rng(0)
+    x, centroids = (rng.normal(size=(600, 2)) @ np.eye(2, 50) for _ in range(2))
+    x *= 0.2  # near few centroids, so that the sifting never rests
+    groups = Groups(np.array([0, 170, 170, 600]), np.array([0, 200, 400, 600]), 0)
+    labels, _ = assign_once(x, centroids, groups)
+    assert (labels[:170] == oracle.labels(x[:170], centroids[:200])).all()
+    assert (labels[170:] == 400 + oracle.labels(x[170:], centroids[400:])).all()
+
+
+def test_panels_whose_rows_share_one_clear_winner_each():
+    """One centroid is left of each panel, and the next panel needs the one after it."""
+    rng = np.random.default_rng(0)
+    centroids, wanted = rng.normal(size=(200, 64)), np.repeat([0, 1, 7, 1], PANEL)
+    labels, _ = assign_once(centroids[wanted] + 0.01 * rng.normal(size=(4 * PANEL, 64)), centroids)
+    assert (labels == wanted).all()
+
+
+def test_a_few_near_twins_do_not_send_all_centroids_to_the_float64_screen():
+    """That screen would decide the rows, but at many times the cost of rechecking them."""
+    rng = np.random.default_rng(0)
+    centroids = np.repeat(rng.normal(size=(32, 64)), 8, axis=0) + 1e-4 * rng.normal(size=(256, 64))
+    x = centroids[0] + 0.01 * rng.normal(size=(10 * PANEL, 64))
+    labels, tally = assign_once(x, centroids)
+    assert (labels == oracle.labels(x, centroids)).all() and tally[Tally.RECHECKED] == len(x)
+
+
+def fenced(value, fences):
+    """A copy in which each array lies between two runs of bytes, which are added to `fences`."""
+    if isinstance(value, tuple):
+        return type(value)(*(fenced(part, fences) for part in value))
+    memory = np.full(value.nbytes + 2048, 0xA5, np.uint8)
+    fences += [memory[:1024], memory[-1024:]]
+    array = memory[1024:-1024].view(value.dtype).reshape(value.shape)
+    array[...] = value
+    return array
+
+
+@pytest.mark.parametrize("tile", [0, 96])
+@pytest.mark.parametrize(("clusters", "dim"), [(13, 1), (33, 17), (35, 34), (193, 49), (197, 135)])
+def test_no_write_passes_the_end_of_the_scratch(monkeypatch, clusters, dim, tile):
+    rng, fences, new = np.random.default_rng(0), [], settle.new_scratch
+    monkeypatch.setattr(settle, "new_scratch", lambda *sizes: fenced(new(*sizes), fences))
+    x, centroids = rng.normal(size=(301, dim)), rng.normal(size=(clusters, dim))
+    x[::50] *= 1e9  # too long to round, so their panels keep every centroid
+    check_passes(x, [centroids, centroids, centroids * 1.01], 20, tile)
+    assert fences and all((fence == 0xA5).all() for fence in fences)

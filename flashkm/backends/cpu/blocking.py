@@ -37,7 +37,7 @@ def scorer(codes_of: Callable[..., Any], score_some: Callable[..., Any], walked:
         upcoming: np.ndarray,
     ) -> None:
         """Fill `out` for the packed rows from `first` and the centroids in `picks`, and meanwhile
-        fetch the `upcoming` rows. Past their ends, `picks` is read and `out` written."""
+        fetch the `upcoming` rows. After an odd count, one more pick is read and scored."""
         own_frame()
         codes, q, stop = codes_of(table), 0, len(picks)
         groups = max(1, -(-stop // WIDTH))

@@ -5,8 +5,9 @@ and `c` by `f`, their dot product changed by at most `e |c| + (|x| + e) f`. That
 product of their *slacks*, `sqrt(e**2 / t + t (|x| + e)**2)` for any `t`, and is taken off the
 score. So a coarse score bounds a distance from below as any score does, but not from above.
 
-AVX2 adds the products in int16, two to a lane. So a vector is scaled until, in each block of 128
-values, neither the even nor the odd ones are longer than 181, and 181**2 fits.
+AVX2 adds the products in int16: one sum for the low two bytes of the words, one for the high two.
+So a vector is scaled until, in each block of 32 words, neither set of 64 bytes is longer than 181,
+and 181**2 fits. A sum may wrap on the way, as the rows' offset is added and cancelled.
 """
 
 from typing import Any
@@ -61,7 +62,8 @@ def _multipliers(columns: np.ndarray, quads: int) -> Any:
             block += both
             largest = maximum(both, largest)
         longest = maximum(block, longest)
-    # Two values that are together half of _LENGTH long add up to 127 at most, once rounded.
+    # `add_quads` saturates unless two neighbours' magnitudes add up to 128 at most. They do, once
+    # rounded, if together they are half of _LENGTH long.
     size = maximum(_larger_half(longest) + 2 * BLOCK, (_larger_half(largest) + 2) * 4)
     return view(256 * _LENGTH / sqrt(convert(size, np.float32)) - 0.5 + ROUNDER, np.int32) & 0xFFFF
 

@@ -29,6 +29,7 @@ _MULTIPLY_PAIRS = (
 _ADD_QUADS = (
     ("+avx512vnni", 16, "llvm.x86.avx512.vpdpbusd.512"),
     ("+avxvnni", 8, "llvm.x86.avx512.vpdpbusd.256"),
+    # LLVM does not detect this feature: it has to be named in NUMBA_CPU_FEATURES.
     ("+i8mm", 4, "llvm.aarch64.neon.usdot.v4i32.v16i8"),
 )
 _MULTIPLY_BYTES = (

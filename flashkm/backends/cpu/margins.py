@@ -53,7 +53,8 @@ _decay_many, _decay_one = _decayer(32), _decayer(1)
 
 @inline
 def decay(margins: Any, drift: Any, growth: float, picks: np.ndarray, count: int) -> int:
-    """Shrink a tile's margins, and append the centroids whose margin is gone to `picks[:count]`."""
+    """Shrink a tile's margins, and append the centroids whose margin is gone to `picks[:count]`.
+    Up to four places past the new count are written too, with valid indices."""
     whole = len(margins) & -32
     for j in range(0, whole, 32):
         prefetch(margins, len(margins) + j)  # the next tile's

@@ -107,7 +107,11 @@ def _sift(
     chunk: Chunk, table: Table, mine: Scratch, clusters: int, known: Any, upcoming: np.ndarray
 ) -> int:
     """Narrow a range of picks to those that may be a packed row's nearest, score and rank those,
-    and return their number."""
+    and return their number.
+
+    Each row's best in int8 is scored first, which limits how far its nearest can be. The least
+    coarse score of those ruled out may stand in for the second best, as a lower bound.
+    """
     panels, picks, zero = mine.panels, mine.picks, np.int64(0)
     lowest, rough = np.int64(picks[0]), panels.scores[PANEL + WIDTH :]
     coarse.pack(panels, zero, np.int64(PANEL))
@@ -169,13 +173,13 @@ def _label_rows(
             known, doubt = narrow.errors(table, panels, zero), narrow.doubt(table, panels, zero)
             if clusters >= _SIFT_FROM and may_sift(table, mine):
                 left, is_sifted = _sift(chunk, table, mine, clusters, known, upcoming), True
-                note_sifted(mine, stop - first, clusters, left)
+                note_sifted(mine, clusters, left)
             else:
                 narrow.score(table, panels, zero, picks[:clusters], panels.scores, chunk, upcoming)
                 rank_scores(mine, clusters)
-        settle(chunk, table, shared, mine, ids[: stop - first], left, known, doubt)
+        settle(chunk, table, shared, mine, ids[: stop - first], left, clusters, known, doubt)
         if is_sifted:
-            for q in range(min(left + 1, clusters)):
+            for q in range(min(left + 1, clusters)):  # `_sift` can write one past its count
                 picks[q] = lowest + q
         if len(shared.lower):
             for r in range(stop - first):

@@ -46,7 +46,7 @@ class Table(NamedTuple):
     """Centroids as the screen needs them."""
 
     centroids: np.ndarray  # (K, d) float64, as given
-    codes: np.ndarray  # (K, pairs) int32, two int16 each
+    codes: np.ndarray  # (K, pairs) int32, two int16 each: the values i and pairs + i
     steps: np.ndarray  # (K,) float32, -2 times the size of one unit of a code
     squares: np.ndarray  # (K,) float32, the rounded centroid's squared length
     singles: np.ndarray  # (K, d + 1) float32: -2 times each, then its squared length; or no rows

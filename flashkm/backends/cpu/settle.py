@@ -56,7 +56,7 @@ class Scratch(NamedTuple):
     picks: np.ndarray  # the centroids at hand
     margins: np.ndarray  # the new margin of each pick
     reach: np.ndarray  # of each row at hand: at least its distance to the nearest centroid
-    lanes: np.ndarray  # (3, PANEL) float32: a panel's upper bounds, lower bounds and score limits
+    lanes: np.ndarray  # (3, PANEL) float32: a panel's upper bounds, lower bounds and scratch
     labels: np.ndarray  # (2, PANEL) int32: a panel's new labels, and its old
     moves: np.ndarray  # not yet listed in the pass's
     counts: np.ndarray
@@ -95,9 +95,8 @@ def may_sift(table: Table, mine: Scratch) -> bool:
 
 
 @inline
-def note_sifted(mine: Scratch, rows: int, sifted: int, left: int) -> None:
-    """Count the centroids that the coarse screen ruled out, and rest it if they were too few."""
-    mine.counts[_COMPUTED] += rows * (sifted - left)
+def note_sifted(mine: Scratch, sifted: int, left: int) -> None:
+    """Rest the coarse screen if it ruled out too few centroids."""
     if 5 * left > 2 * sifted:
         mine.counts[_UNSIFTED] = _UNSIFTED_PANELS
 
@@ -161,12 +160,14 @@ def settle(
     mine: Scratch,
     ids: np.ndarray,
     count: int,
+    met: int,
     known: Any,
     doubt: Any,
 ) -> None:
     """Label the rows `ids` from their `count` ranked scores, and leave their bounds in `lanes`.
 
-    `doubt` is as `narrow.doubt` gives it, or infinite.
+    The rows `met` that many centroids before any sifting, and the float64 screen would score them
+    all. `doubt` is as `narrow.doubt` gives it, or infinite.
     """
     best, second = (
         maximum(load(mine.lanes[0], 0, PANEL), 0.0),
@@ -199,10 +200,10 @@ def settle(
         move[0], move[1], move[2] = ids[lane], old[lane], new[lane]
         pending += 1
     mine.counts[_PENDING] = pending
-    mine.counts[_COMPUTED] += len(ids) * count
+    mine.counts[_COMPUTED] += len(ids) * met
     was_wide = is_wide(mine)
     mine.counts[_WIDE] -= 1
-    if not was_wide and tried > PANEL * (2 + count // 8):
+    if not was_wide and tried > PANEL * (2 + met // 8):
         mine.counts[_WIDE] = _WIDE_PANELS
 
 

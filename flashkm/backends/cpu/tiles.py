@@ -109,13 +109,13 @@ def _label_tile(chunk: Chunk, table: Table, shared: Pass, mine: Scratch, start: 
             others, out = picks[current:count], panels.scores[current:]
             coarse.score(table, panels, first, others, out, chunk, upcoming)
             left, fetch = measure(mine, current, count, known, reach, True), upcoming[:0]
-            note_sifted(mine, stop - first, count - current, left - current)
+            note_sifted(mine, count - current, left - current)
         _score(chunk, table, mine, first, kept, left, in_float64, fetch)
         rank_scores(mine, left)
         doubt = (
             full(PANEL, np.float32(np.inf)) if in_float64 else narrow.doubt(table, panels, first)
         )
-        settle(chunk, table, shared, mine, ids[first:stop], left, known, doubt)
+        settle(chunk, table, shared, mine, ids[first:stop], left, count, known, doubt)
         reach = minimum(load(mine.lanes, 0, PANEL), reach)
         store(mine.lanes, 0, reach)
         for r in range(stop - first):
