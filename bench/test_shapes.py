@@ -21,7 +21,14 @@ def lloyd_race(race, title, x, k, iterations=25):
 
 @pytest.mark.parametrize(
     ("name", "rows", "k"),
-    [("fashion", None, 256), ("pixels", None, 64), ("fashion", None, 10), ("glosses", 1000, 300)],
+    [
+        ("fashion", None, 256),
+        ("pixels", None, 64),
+        ("fashion", None, 10),
+        ("glosses", 1000, 300),
+        ("fashion", 45_000, 2000),
+        ("tokens", 40_000, 60),
+    ],
 )
 def test_real(race, dataset, name, rows, k):
     lloyd_race(race, name, dataset(name, rows), k)
@@ -36,6 +43,7 @@ def test_real(race, dataset, name, rows, k):
         (700_000, 12, 20, 25),
         (300_000, 40, 100, 25),
         (30_000, 1536, 50, 25),
+        (80_000, 200, 350, 25),
         (131_072, 16, 65_536, 3),
     ],
 )

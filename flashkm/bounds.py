@@ -9,7 +9,7 @@ from flashkm.backends.contract import MAX_TILE_ROWS, Array, Backend, PointBounds
 from flashkm.sources import Source, SparseSource
 
 ALGORITHMS = ("auto", "lloyd", "hamerly", "elkan")
-_RETILE_AFTER = 32  # passes
+_RETILE_AFTER = 6  # passes
 
 
 class _Phase(Enum):
@@ -75,7 +75,8 @@ class Bounds:
         """Plan the next pass from the last one's shares of rows moved and distances computed."""
         self._passes += 1
         if self.tile:
-            # Rows drift out of their tiles' clusters. A long run repays a second full pass.
+            # Most rows that will leave their tile's cluster have done so by then. Another full pass
+            # is repaid by the twentieth.
             is_stale = self._passes == _RETILE_AFTER and moved > 1e-3 and 0.02 < computed < 0.5
             self._phase = _Phase.NEW_TILES if self._passes == 1 or is_stale else _Phase.TILES
 

@@ -85,6 +85,18 @@ def test_bounds_skip_work(algorithm, most):
     assert history[0].computed == 1 and history[-1].computed < most
 
 
+def test_tiles_that_form_again(backend):
+    x = oracle.real("pixels")[: size_for(backend, 2000, 1500)]
+    history = follow_oracle(backend, x, x[:64], "elkan", 9)
+    assert [line.number for line in history if line.computed == 1] == [1, 2, 7]
+
+
+def test_many_centroids_on_long_rows():
+    x = oracle.real("sift")
+    follow_oracle(CpuBackend(), x, x[:200], "hamerly", 4)
+    follow_oracle(CpuBackend(), x, x[:200], "elkan", 8, cosine=True)
+
+
 SHAPES = {
     "blobs": lambda r, n, d: (
         r.normal(size=(7, d))[r.integers(7, size=n)] * 5 + r.normal(size=(n, d))
