@@ -64,7 +64,7 @@ class CpuBackend:
     @staticmethod
     def table_bytes(clusters: int, dim: int) -> int:
         each = 10 + 4 * screen.uses_singles(clusters, dim) + 2 * screen.uses_coarse(clusters, dim)
-        return clusters * (each * dim + 64) + 8 * dim
+        return clusters * (each * dim + 64) + 12 * padded(dim) + 512
 
     @staticmethod
     def thread_bytes(clusters: int, dim: int, tile: int) -> int:
