@@ -28,9 +28,10 @@ def tile_size(source: Source, clusters: int, step: int) -> int:
 def _choose(source: Source, clusters: int, tile: int) -> str:
     """Tiles read the rows out of order, which pays once a row meets enough centroids.
 
-    The two ran level at about this many, for d from 3 to 384, on real data and on noise.
+    The two ran level at about this many, for d from 3 to 784, on real data and on noise. A GPU
+    takes centroids as many at a time as a tile has rows, so it could skip none of fewer.
     """
-    enough = 96 + 4096 // (source.dim + 16)
+    enough = max(52 + 3840 // (source.dim + 16), tile)
     return "elkan" if clusters >= enough and source.rows >= 8 * tile else "hamerly"
 
 
