@@ -25,6 +25,19 @@ class Reply(NamedTuple):
     tally: Callable[[], np.ndarray]  # the pass's counters; may wait for the device
 
 
+class _Kept:
+    """A download that waits only once. `functools.cache` is slow to set up for every pass."""
+
+    def __init__(self, fetch: Callable[[], np.ndarray]) -> None:
+        self._fetch = fetch
+        self._value: np.ndarray | None = None
+
+    def __call__(self) -> np.ndarray:
+        if self._value is None:
+            self._value = self._fetch()
+        return self._value
+
+
 class Shape(NamedTuple):
     """What a shard makes room for."""
 
@@ -129,7 +142,7 @@ class Shard:
                 sums=self._sums,
                 groups=self._groups and self._groups._replace(offset=block.start),
             )
-        reply = Reply(self._sums, functools.cache(backend.download_later(self._tally)))
+        reply = Reply(self._sums, _Kept(backend.download_later(self._tally)))
         self._table, self._last = table, (centroids, reply)
         return reply
 

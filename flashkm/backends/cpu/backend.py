@@ -125,7 +125,8 @@ class CpuBackend:
             fill_table(chunk, table.screen, mine.panels, mine.ids, start, stop)
 
         table.run_ranges(fill, clusters, self.exact_threads(clusters, dim), 0)
-        table.screen.longest[0] = table.screen.squares.max()
+        squares = table.screen.squares
+        table.screen.longest[0] = squares[squares.argmax()]  # quicker than `max` on a few
         return table
 
     def assign(

@@ -73,6 +73,9 @@ def run_parts(task: Callable[[int, int, int], object], count: int, threads: int,
     Long `work`, in multiply-adds, takes several rounds, and Ctrl-C is seen between them.
     """
     parts = threads * (1 + work // (LONG_WORK * threads))
+    if parts == 1:
+        task(0, 0, count)
+        return
 
     def part(first: int, thread: int) -> None:
         task(thread, count * (first + thread) // parts, count * (first + thread + 1) // parts)
