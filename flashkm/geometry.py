@@ -15,11 +15,15 @@ def distances_to(point: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return cpu.distances(cpu.load(vectors, None, False), point[None].copy(), None)
 
 
+def lengths_of(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(distances_to(np.zeros(vectors.shape[1]), vectors))
+
+
 def values_of(vectors: np.ndarray, cosine: bool) -> np.ndarray:
     """A float64 copy, normalised under cosine as the backends do it."""
     values = np.array(vectors, np.float64, order="C")
     if cosine and len(values):
-        norms = np.sqrt(distances_to(np.zeros(values.shape[1]), values))[:, None]
+        norms = lengths_of(values)[:, None]
         norms[norms == np.inf] = np.nan  # an overflow must not pass for a zero row
         with np.errstate(invalid="ignore"):  # callers name the rows that are not finite
             np.divide(values, norms, out=values, where=norms != 0)

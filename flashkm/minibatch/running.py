@@ -16,7 +16,7 @@ from flashkm.backends.contract import Backend, Summary, Sums, Table, Tally
 from flashkm.backends.cpu import CpuBackend
 from flashkm.backends.cpu.totals import exact_total, rounded
 from flashkm.draws import Key, Top
-from flashkm.geometry import as_centroids, distances_to, values_of
+from flashkm.geometry import as_centroids, lengths_of, values_of
 from flashkm.scans import Slice
 from flashkm.shard import Shape
 from flashkm.sources import ArraySource
@@ -37,10 +37,6 @@ class Means(NamedTuple):
     @classmethod
     def at(cls, centroids: np.ndarray, dtype: np.dtype) -> "Means":
         return cls(centroids, np.zeros(len(centroids)), np.ones(len(centroids)), dtype)
-
-
-def lengths_of(vectors: np.ndarray) -> np.ndarray:
-    return np.sqrt(distances_to(np.zeros(vectors.shape[1]), vectors))
 
 
 def demand_of(shape: Shape, dim: int) -> Demand:

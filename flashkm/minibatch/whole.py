@@ -6,8 +6,9 @@ import numpy as np
 
 from flashkm.backends.contract import Summary
 from flashkm.fitting import solve
+from flashkm.geometry import lengths_of
 from flashkm.lloyd import Callback
-from flashkm.minibatch.running import Means, lengths_of
+from flashkm.minibatch.running import Means
 from flashkm.minibatch.settings import MiniBatchSettings
 from flashkm.problem import Fit, Problem
 from flashkm.settings import Resources
