@@ -42,11 +42,16 @@ class _Frame(NamedTuple):
 
 
 @inline
+def _factor(chunk: Chunk, row: int, frame: _Frame) -> Any:
+    return frame.scale / chunk.norms[row] if len(chunk.norms) else frame.scale
+
+
+@inline
 def _centre_double(chunk: Chunk, ids: np.ndarray, frame: _Frame) -> None:
     """Centre and scale eight rows in float64, and round them to float32."""
     dim, size = chunk.dim, chunk.itemsize
     for r in range(8):
-        factor = frame.scale / chunk.norms[ids[r]] if len(chunk.norms) else frame.scale
+        factor = _factor(chunk, ids[r], frame)
         square = full(8, np.float32(0))
         for f in range(0, dim, 8):
             at = (ids[r] * dim + f) * size
@@ -59,15 +64,10 @@ def _centre_double(chunk: Chunk, ids: np.ndarray, frame: _Frame) -> None:
 
 
 @inline
-def _put(values: Any, factor: float, pivot: Any, out: np.ndarray, f: int, square: Any) -> Any:
+def _put(values: Any, factor: Any, pivot: Any, out: np.ndarray, f: int, square: Any) -> Any:
     centred = fma(values, factor, pivot * -1.0)
     store(out, f, centred)
     return square + centred * centred
-
-
-@inline
-def _factor(chunk: Chunk, row: int, frame: _Frame) -> Any:
-    return np.float32(frame.scale / chunk.norms[row] if len(chunk.norms) else frame.scale)
 
 
 @inline
@@ -79,7 +79,8 @@ def _centre_single(chunk: Chunk, ids: np.ndarray, frame: _Frame, kind: int) -> N
     is_value = lane_numbers(8) < dim - whole
     for r in range(0, 8, 2):
         a, b = ids[r] * dim * size, ids[r + 1] * dim * size
-        by_a, by_b = _factor(chunk, ids[r], frame), _factor(chunk, ids[r + 1], frame)
+        by_a = np.float32(_factor(chunk, ids[r], frame))
+        by_b = np.float32(_factor(chunk, ids[r + 1], frame))
         to_a, to_b = frame.centred[r], frame.centred[r + 1]
         of_a = of_b = full(8, np.float32(0))
         for f in range(0, whole, 8):

@@ -64,9 +64,9 @@ def _round(row: np.ndarray, pair: int, pairs: int, inverse: float) -> Any:
 @step
 def pack(
     chunk: Chunk, ids: np.ndarray, count: int, table: Table, panels: Panels, upcoming: np.ndarray
-) -> None:
-    """Round the rows `ids[:count]`, a multiple of HALF, into `panels`. Meanwhile, fetch a quarter
-    as many of the `upcoming` rows."""
+) -> np.ndarray:
+    """Round the rows `ids[:count]`, a multiple of HALF, into `panels`. Meanwhile, fetch some of the
+    `upcoming` rows, and return the rest."""
     rows, inverse, pairs = panels.centred, panels.partial[0], table.codes.shape[1]
     for first in range(0, count, 8):
         floor = table.floor + centre(chunk, ids[first:], table, panels)
@@ -77,9 +77,9 @@ def pack(
         store(inverse, 0, where(usable, factor, 0.0))
 
         columns, lane = panels.codes[first // HALF], first % HALF
-        fetch = upcoming[min(first // 4, len(upcoming)) :]
-        stride = 2 * chunk.itemsize if len(fetch) else 0
-        a, b = row_to_fetch(chunk, fetch, 0), row_to_fetch(chunk, fetch, 1)
+        stride = 2 * chunk.itemsize if len(upcoming) else 0
+        a, b = row_to_fetch(chunk, upcoming, 0), row_to_fetch(chunk, upcoming, 1)
+        upcoming = upcoming[min(2, len(upcoming)) :]
         square = full(8, np.int32(0))
         for pair in range(0, pairs, 8):
             prefetch(a, pair * stride)
@@ -107,6 +107,7 @@ def pack(
         store(panels.steps, first, unit)
         store(panels.squares, first, squares)
         store(panels.error, first, where(usable, error, UNBOUNDED))
+    return upcoming
 
 
 @inline

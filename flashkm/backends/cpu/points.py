@@ -168,8 +168,7 @@ def _label_rows(
         elif len(table.singles):
             known = single.score_and_rank(chunk, ids, table, mine, clusters, upcoming)
         else:
-            narrow.pack(chunk, ids, np.int64(PANEL), table, panels, upcoming)
-            upcoming = upcoming[min(PANEL // 4, len(upcoming)) :]
+            upcoming = narrow.pack(chunk, ids, np.int64(PANEL), table, panels, upcoming)
             known, doubt = narrow.errors(table, panels, zero), narrow.doubt(table, panels, zero)
             if clusters >= _SIFT_FROM and may_sift(table, mine):
                 left, is_sifted = _sift(chunk, table, mine, clusters, known, upcoming), True

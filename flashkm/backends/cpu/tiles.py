@@ -68,8 +68,8 @@ def _label_tile(chunk: Chunk, table: Table, shared: Pass, mine: Scratch, start: 
     rows = min(shared.tile, chunk.rows - start)
     padded, zero = -(-rows // PANEL) * PANEL, np.int64(0)
     margins, in_float64 = shared.margins[start // shared.tile], is_wide(mine)
-    upcoming = shared.order[start + rows : min(start + rows + PANEL, chunk.rows)]
-    following = upcoming
+    following = shared.order[start + rows : min(start + rows + PANEL, chunk.rows)]
+    upcoming = following  # those whose values are still to be fetched
     _prefetch_each(chunk.data, following, chunk.dim * chunk.itemsize)  # starts the page walks
 
     current = zero
@@ -80,8 +80,7 @@ def _label_tile(chunk: Chunk, table: Table, shared: Pass, mine: Scratch, start: 
             margins[label], picks[current] = _CURRENT, label
             current += 1
     if not in_float64:
-        narrow.pack(chunk, ids, padded, table, panels, upcoming)
-    upcoming = upcoming[min(padded // 4, len(upcoming)) :]
+        upcoming = narrow.pack(chunk, ids, padded, table, panels, upcoming)
 
     growth = np.float32(-np.inf)
     for first in range(0, rows, PANEL):

@@ -86,7 +86,9 @@ def _round(row: np.ndarray, centroids: np.ndarray, squares: np.ndarray, out: np.
         low, high = _roundings(squares[j], error)
         out[j] = low
         is_doubtful |= low != high
-    for j in range(len(centroids) * is_doubtful):
+    if not is_doubtful:
+        return
+    for j in range(len(centroids)):
         low, high = _roundings(squares[j], error)
         if low != high:
             out[j] = np.sqrt(distance(row, centroids, j))
